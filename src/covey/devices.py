@@ -1,0 +1,116 @@
+"""The only file that tells kinds of device apart."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from importlib.util import find_spec
+from pathlib import Path
+
+import psutil
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from covey.errors import UserError
+
+TRITON_DEVICE_TYPES = ("cuda",) if find_spec("triton") else ()
+
+
+def choose(name: str) -> torch.device:
+    if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
+        return torch.device("cpu")
+    if not torch.cuda.is_available():
+        raise UserError(
+            f"system.device is {name}, but torch {torch.__version__} sees no GPU. "
+            "Install a build of torch for your GPU, or set system.device=cpu."
+        )
+    return torch.device("cuda", torch.cuda.current_device())
+
+
+def describe(device: torch.device) -> str:
+    return torch.cuda.get_device_name(device) if is_accelerator(device) else f"CPU, {torch.get_num_threads()} threads"
+
+
+def is_accelerator(device: torch.device) -> bool:
+    return device.type != "cpu"
+
+
+def runs_triton(device: torch.device) -> bool:
+    return device.type in TRITON_DEVICE_TYPES
+
+
+def preferred_dtype(device: torch.device) -> torch.dtype:
+    native_bf16 = is_accelerator(device) and torch.cuda.is_bf16_supported(including_emulation=False)
+    return torch.bfloat16 if native_bf16 else torch.float32
+
+
+def upload(tensor: Tensor, device: torch.device) -> Tensor:
+    """Copy to the device without waiting for the work that is queued there."""
+    return tensor.pin_memory().to(device, non_blocking=True) if is_accelerator(device) else tensor
+
+
+def free_memory(device: torch.device) -> int:
+    """Bytes that new tensors can take."""
+    if not is_accelerator(device):
+        return min(psutil.virtual_memory().available, _container_headroom())
+    free, total = torch.cuda.mem_get_info(device)
+    allowed = int(total * torch.cuda.get_per_process_memory_fraction(device))
+    return min(free + torch.cuda.memory_reserved(device), allowed) - torch.cuda.memory_allocated(device)
+
+
+def _container_headroom() -> int:
+    """psutil sees the whole machine, but a container is killed at its own limit."""
+    try:
+        limit = int(Path("/sys/fs/cgroup/memory.max").read_text())
+    except (OSError, ValueError):  # no control group, or its limit is "max"
+        return sys.maxsize
+    return limit - psutil.Process().memory_info().rss
+
+
+def peak_memory(device: torch.device) -> int:
+    """The most bytes that the run has held on the device. On a CPU, what the process holds now."""
+    return torch.cuda.max_memory_allocated(device) if is_accelerator(device) else psutil.Process().memory_info().rss
+
+
+def attention_for_changing_shapes() -> AbstractContextManager[None]:
+    """Keeps torch's attention off cuDNN, which makes a new plan, slowly, for every length that it meets."""
+    return sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
+
+
+def can_record(step: Callable[[], None], device: torch.device) -> bool:
+    """Whether `step`, which has run before, can be recorded: it may not wait for the device, as some layers do."""
+    if device.type != "cuda":
+        return False
+    try:
+        with _forbid_waiting():
+            step()
+    except RuntimeError as error:
+        if "synchronizing" not in str(error):
+            raise
+        return False
+    return True
+
+
+@contextmanager
+def _forbid_waiting() -> Iterator[None]:
+    before = torch.cuda.get_sync_debug_mode()
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode(before)
+
+
+class Recorder:
+    """Records functions as CUDA graphs that share their working memory, so only one may run at a time."""
+
+    def __init__(self) -> None:
+        self._pool = torch.cuda.graph_pool_handle()
+
+    def record(self, step: Callable[[], None]) -> Callable[[], None]:
+        """A replay of `step`. Every tensor that it touches must stay at its address."""
+        step()  # compiling and tuning cannot be recorded, so get them done
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, pool=self._pool):
+            step()
+        return graph.replay

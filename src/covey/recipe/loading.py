@@ -1,0 +1,153 @@
+"""A YAML file, a bundled name or a dictionary, with `key=value` overrides -> a checked recipe."""
+
+import difflib
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import ValidationError
+from pydantic.fields import FieldInfo
+from pydantic_core import ErrorDetails
+
+from covey.errors import UserError
+from covey.recipe.settings import Recipe, Section
+
+_BUNDLED = files("covey.recipe") / "bundled"
+
+
+def bundled_names() -> list[str]:
+    return sorted(entry.name.removesuffix(".yaml") for entry in _BUNDLED.iterdir() if entry.name.endswith(".yaml"))
+
+
+def every_setting(section: type[Section] = Recipe, prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
+    for name, field in section.model_fields.items():
+        if isinstance(field.annotation, type) and issubclass(field.annotation, Section):
+            yield from every_setting(field.annotation, f"{prefix}{name}.")
+        else:
+            yield prefix + name, field
+
+
+_SETTINGS = dict(every_setting())
+_SECTIONS = {key.partition(".")[0] for key in _SETTINGS if "." in key}
+
+
+def load_recipe(source: str | os.PathLike[str] | Mapping[str, Any], overrides: Sequence[str] = ()) -> Recipe:
+    tree: dict[str, Any] = {section: {} for section in _SECTIONS}
+    if not isinstance(source, Mapping):
+        tree["run"]["name"] = Path(source).stem
+        source = _read(os.fspath(source))
+    for key, value in source.items():
+        if key != "versions":  # a run folder's recipe.yaml records them
+            _assign(tree, str(key), value)
+    for override in [overrides] if isinstance(overrides, str) else overrides:
+        _assign(tree, *_parse_override(override))
+    if tree.get("seed") is None:
+        tree.pop("seed", None)
+    try:
+        return Recipe.model_validate(tree)
+    except ValidationError as error:
+        raise UserError("\n".join(map(_explain, error.errors()))) from None
+
+
+class _Loader(yaml.SafeLoader):
+    """PyYAML, without two of its traps: `1e-6` is a number, and a repeated key is an error."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode):
+                if key.value in seen:
+                    raise yaml.MarkedYAMLError(problem=f"{key.value} is given twice", problem_mark=key.start_mark)
+                seen.add(key.value)
+        return super().construct_mapping(node, deep)
+
+
+_Loader.add_implicit_resolver(
+    "tag:yaml.org,2002:float", re.compile(r"^[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), list("-+.0123456789")
+)
+
+
+def _read(source: str) -> Mapping[str, Any]:
+    path = Path(source).expanduser()
+    if source in bundled_names() and not path.is_file():
+        content = (_BUNDLED / f"{source}.yaml").read_bytes()
+    else:
+        try:
+            content = path.read_bytes()
+        except OSError as error:
+            raise UserError(
+                f"Cannot read the recipe {source}: {error.strerror}. "
+                f"Give a YAML file, or a bundled recipe: {', '.join(bundled_names())}."
+            ) from None
+    try:
+        tree = yaml.load(content, _Loader)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise UserError(f"{source}{line}: this is not valid YAML: {error.problem}.") from None
+    except (yaml.YAMLError, ValueError) as error:
+        raise UserError(f"{source} is not valid YAML in UTF-8: {str(error).splitlines()[0]}.") from None
+    if not isinstance(tree, dict):
+        raise UserError(f"{source} should hold sections of settings, such as `model:` and `data:`.")
+    return tree
+
+
+def _parse_override(override: str) -> tuple[str, Any]:
+    key, equals, text = override.partition("=")
+    if not equals or not key:
+        raise UserError(f"Cannot read the override {override!r}. Write it as key=value, such as optimizer.lr=1e-6.")
+    annotation = _SETTINGS[key].annotation if key in _SETTINGS else None
+    is_text = annotation in (str, str | None) or (annotation == list[str] and not text.startswith("["))
+    if is_text and text not in ("null", ""):
+        return key, text  # as typed: YAML would make a number of `007` and a mapping of a template
+    try:
+        return key, yaml.load(text, _Loader)
+    except (yaml.YAMLError, ValueError):
+        raise UserError(
+            f"Cannot read the value in {override!r}. It should be YAML, such as 3, true or [a, b]."
+        ) from None
+
+
+def _assign(tree: dict[str, Any], key: str, value: Any) -> None:
+    if key in _SECTIONS and (value is None or isinstance(value, Mapping)):
+        for name, inner in (value or {}).items():
+            _assign(tree, f"{key}.{name}", inner)
+        return
+    if key in _SECTIONS:
+        example = next(setting for setting in _SETTINGS if setting.startswith(f"{key}."))
+        raise UserError(f"{key} is a section, not a setting. Did you mean {example}?")
+    *parents, name = key.split(".")
+    if ".".join(key.split(".")[:2]) not in _SETTINGS:
+        raise UserError(f"There is no setting {key}. {_suggest(key)}")
+    for parent in parents:
+        inner = tree.get(parent, {})
+        if not isinstance(inner, Mapping):
+            raise UserError(f"Cannot set {key}, because {parent} holds a single value.")
+        tree[parent] = dict(inner)  # a copy, so that the caller's dictionary is left alone
+        tree = tree[parent]
+    tree[name] = _paths_as_text(value)
+
+
+def _paths_as_text(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_paths_as_text(item) for item in value]
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def _suggest(key: str) -> str:
+    same_name = [setting for setting in _SETTINGS if setting.rpartition(".")[2] == key.rpartition(".")[2]]
+    nearest = same_name or difflib.get_close_matches(key, _SETTINGS, n=1, cutoff=0.6)
+    return f"Did you mean {' or '.join(nearest)}?" if nearest else "docs/settings.md lists them all."
+
+
+def _explain(error: ErrorDetails) -> str:
+    key = ".".join(map(str, error["loc"]))
+    problem = error["msg"].removeprefix("Value error, ").removeprefix("Input ")
+    if error["type"] == "missing":
+        return f"{key} is not set, and has no default."
+    if key in _SECTIONS:
+        return f"In {key}: {problem}."
+    return f"{key} is {error['input']!r}, but {problem}."
