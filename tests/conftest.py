@@ -1,0 +1,35 @@
+import os
+
+import pytest
+import torch
+from hypothesis import settings
+
+from covey import devices
+
+HAS_GPU = torch.cuda.is_available()
+if not HAS_GPU:
+    os.environ["TRITON_INTERPRET"] = "1"  # read when a kernel is first imported
+
+settings.register_profile("covey", derandomize=True, deadline=None, database=None)
+settings.load_profile("covey")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not HAS_GPU:
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture
+def triton_device(monkeypatch):
+    """A device on which covey takes its Triton kernels: the GPU, or else the CPU through Triton's interpreter."""
+    pytest.importorskip("triton")
+    if HAS_GPU:
+        return torch.device("cuda", 0)
+    monkeypatch.setattr(devices, "TRITON_DEVICE_TYPES", ("cpu",))
+    return torch.device("cpu")
+
+
+@pytest.fixture(params=["torch", "triton"])
+def kernel_device(request):
+    """Runs a test once for each version of the kernels."""
+    return request.getfixturevalue("triton_device") if request.param == "triton" else torch.device("cpu")

@@ -1,0 +1,229 @@
+"""Each kernel, in torch and in Triton, against a dense calculation in float64 that shares no code with it."""
+
+import subprocess
+import sys
+import textwrap
+
+import pytest
+import torch
+
+from covey.kernels import logprobs
+from covey.kernels.decode_attention import PAGE_SIZE, LayerCache, Paging, decode_attention
+from covey.kernels.packed_attention import Packing, Segment, packed_attention
+from covey.kernels.sampling import Controls, sample, torch_sample
+from covey.kernels.vocabulary import Vocabulary
+
+# The interpreter's bf16 matrix product is wrong, so bf16 is left to a real GPU.
+DTYPES = [torch.float32, pytest.param(torch.bfloat16, marks=pytest.mark.gpu)]
+ATTENTION_CASES = [  # heads, key heads, dim, window, softcap
+    (4, 2, 16, 0, 0.0),
+    (3, 1, 24, 7, 0.0),
+    (2, 2, 32, 45, 2.0),
+    pytest.param(14, 2, 64, 0, 0.0, marks=pytest.mark.gpu),
+    pytest.param(8, 2, 128, 0, 0.0, marks=pytest.mark.gpu),
+    pytest.param(4, 2, 256, 45, 5.0, marks=pytest.mark.gpu),
+]
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
+
+
+def assert_near(actual, expected, dtype):
+    error = (actual.cpu().double() - expected).norm() / expected.norm()
+    assert error < (1e-5 if dtype == torch.float32 else 2e-2)
+
+
+def dense_attention(query, key, value, scale, window, softcap):
+    """Causal attention over one sequence, each argument [tokens, heads, dim]."""
+    key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], dim=1) for x in (key, value))
+    scores = torch.einsum("qhd,khd->hqk", query, key) * scale
+    if softcap:
+        scores = softcap * (scores / softcap).tanh()
+    visible = torch.ones(len(query), len(query)).tril().triu(1 - window if window else -len(query)).bool()
+    return torch.einsum("hqk,khd->qhd", scores.masked_fill(~visible, -torch.inf).softmax(-1), value)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("heads", "key_heads", "dim", "window", "softcap"), ATTENTION_CASES)
+def test_packed_attention_equals_each_sequence_alone(kernel_device, dtype, heads, key_heads, dim, window, softcap):
+    segments = [Segment(70), Segment(3, 0), Segment(66, 0), Segment(1, 0), Segment(5), Segment(1), Segment(40, 5)]
+    lengths = [segment.length for segment in segments]
+    inputs = [torch.randn(sum(lengths), count, dim).to(dtype) for count in (heads, key_heads, key_heads)]
+    grad_output = torch.randn_like(inputs[0])
+
+    exact = [x.double().requires_grad_() for x in inputs]
+    spans = torch.arange(sum(lengths)).split(lengths)
+    parts = []
+    for segment, span in zip(segments, spans, strict=True):
+        whole = span if segment.prompt is None else torch.cat([spans[segment.prompt], span])
+        parts.append(dense_attention(*(x[whole] for x in exact), dim**-0.5, window, softcap)[-len(span) :])
+    expected = torch.cat(parts)
+    expected.backward(grad_output.double())
+
+    ours = [x.to(kernel_device).requires_grad_() for x in inputs]
+    output = packed_attention(*ours, Packing.of(segments, kernel_device), dim**-0.5, window, softcap)
+    output.backward(grad_output.to(kernel_device))
+
+    assert_near(output, expected, dtype)
+    for actual, wanted in zip(ours, exact, strict=True):
+        assert_near(actual.grad, wanted.grad, dtype)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("heads", "key_heads", "dim", "window", "softcap"), ATTENTION_CASES)
+def test_decode_attention_reads_and_extends_scattered_pages(
+    kernel_device, dtype, heads, key_heads, dim, window, softcap
+):
+    prompt_lengths, depths = [5, 16, 37, 1], [5, 31, 190, 16]
+    pages = torch.randperm(4 * 14).view(4, 14)
+    cache = LayerCache(key_heads, dim, dtype, kernel_device)
+    cache.resize(pages.numel())
+    sequences = [[torch.randn(depth + 2, n, dim).to(dtype) for n in (heads, key_heads, key_heads)] for depth in depths]
+    for (_, key, value), own_pages, prompt_length, depth in zip(sequences, pages, prompt_lengths, depths, strict=True):
+        slots = (own_pages[:, None] * PAGE_SIZE + torch.arange(PAGE_SIZE)).flatten()
+        fresh_page = -(-prompt_length // PAGE_SIZE) * PAGE_SIZE
+        slots = torch.cat([slots[:prompt_length], slots[fresh_page:]])[:depth]
+        cache.write(*(x.to(kernel_device) for x in (slots, key[:depth], value[:depth])))
+
+    expected = [dense_attention(*(x.double() for x in sequence), 0.3, window, softcap) for sequence in sequences]
+    for step in range(2):  # the second step reads what the first wrote
+        tables = (pages.int(), torch.tensor(prompt_lengths), torch.tensor(depths) + step)
+        paging = Paging(*(x.to(kernel_device) for x in tables))
+        new = [torch.stack([sequence[i][step - 2] for sequence in sequences]).to(kernel_device) for i in range(3)]
+        output = decode_attention(*new, cache, paging, 0.3, window, softcap)
+        assert_near(output, torch.stack([x[step - 2] for x in expected]), dtype)
+
+
+def controls(rows, device, temperature=1.0, top_k=0, top_p=1.0):
+    def column(value, dtype):
+        return torch.as_tensor(value, dtype=dtype).expand(rows).contiguous().to(device)
+
+    keys = torch.randint(2**63 - 1, (rows,), generator=torch.Generator().manual_seed(1))
+    return Controls(
+        keys.to(device), column(temperature, torch.float32), column(top_k, torch.int64), column(top_p, torch.float32)
+    )
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("vocabulary", [Vocabulary(5000), Vocabulary(4000, softcap=9.0)])
+def test_triton_draws_the_tokens_that_torch_draws(triton_device, dtype, vocabulary):
+    options = {
+        "temperature": [1.0, 0.0, 0.7, 2.0, 1.0, 1.5, 1.0, 0.0, 3.0, 1.0, 5.0, 1.0],
+        "top_k": [0, 0, 0, 5, 1, 50, 0, 3, 9000, 0, 3000, 0],
+        "top_p": [1.0, 1.0, 0.8, 1.0, 1.0, 0.5, 0.01, 0.5, 1.0, 0.99, 1.0, 1.0],
+    }
+    logits = (torch.randn(12, 5120) * 2).to(dtype)
+    logits[-1] -= 40
+    positions = torch.arange(12) * 1000
+
+    expected = torch_sample(logits, positions, controls(12, "cpu", **options), vocabulary)
+    tokens, logprob = sample(
+        logits.to(triton_device), positions.to(triton_device), controls(12, triton_device, **options), vocabulary
+    )
+
+    assert tokens.tolist() == expected[0].tolist()
+    torch.testing.assert_close(logprob.cpu(), expected[1], atol=2e-5, rtol=1e-5)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(
+    ("options", "weights"),
+    [
+        ({}, [8, 5, 3, 2, 1, 1]),
+        ({"temperature": 0.5}, [64, 25, 9, 4, 1, 1]),
+        ({"top_k": 3}, [8, 5, 3, 0, 0, 0]),
+        ({"top_k": 5}, [8, 5, 3, 2, 1, 1]),  # a tie with the last is kept
+        ({"top_p": 0.6}, [8, 5, 0, 0, 0, 0]),
+        ({"top_k": 4, "top_p": 0.85}, [8, 5, 3, 0, 0, 0]),  # 16/18 of what top-k left, but only 16/20 of the whole
+        ({"temperature": 0.0}, [1, 0, 0, 0, 0, 0]),
+    ],
+)
+def test_draws_have_the_right_frequencies_across_blocks(device, options, weights):
+    draws, ids = 4000, torch.tensor([4100, 7, 2048, 2047, 4101, 0])
+    logits = torch.full((4200,), -50.0).index_put((ids,), torch.tensor([8.0, 5, 3, 2, 1, 1]).log())
+    logits[4150:] = 50  # beyond the vocabulary
+    positions = torch.arange(draws, device=device) % 7
+
+    tokens, logprob = sample(
+        logits.to(device).expand(draws, -1), positions, controls(draws, device, **options), Vocabulary(4150)
+    )
+
+    counts = tokens.cpu().bincount(minlength=4200)[ids]
+    shares = torch.tensor(weights) / sum(weights)
+    assert counts.sum() == draws
+    assert ((counts - draws * shares).abs() <= 4 * (draws * shares * (1 - shares)).sqrt()).all()
+    unfiltered = (logits[:4150] / (options.get("temperature") or 1)).log_softmax(0)
+    torch.testing.assert_close(logprob.cpu(), unfiltered[tokens.cpu()])
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's NumPy remarks on the NaNs
+def test_nan_logits_give_a_real_token_and_a_nan_logprob(kernel_device):
+    logits = torch.full((2, 128), torch.nan, device=kernel_device)
+    positions = torch.zeros(2, dtype=torch.long, device=kernel_device)
+    tokens, logprob = sample(logits, positions, controls(2, kernel_device, temperature=[0.0, 1.0]), Vocabulary(100))
+    assert ((tokens >= 0) & (tokens < 100)).all()
+    assert logprob.isnan().all()
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("vocabulary", [Vocabulary(4400), Vocabulary(4130, softcap=3.0)])
+def test_m3_chunked_scores_equal_the_direct_ones(kernel_device, monkeypatch, dtype, vocabulary):
+    monkeypatch.setattr(logprobs, "TRITON_CHUNK", 130 * 2304)
+    monkeypatch.setattr(logprobs, "TORCH_CHUNK", 130 * 128)
+    inputs = [torch.randn(130, 16).to(dtype), (torch.randn(4400, 16) / 2).to(dtype)]
+    targets, grads = torch.randint(vocabulary.size, (130,)), torch.randn(2, 130)
+
+    exact = [x.double().requires_grad_() for x in inputs]
+    logits = (exact[0] @ exact[1].T)[:, : vocabulary.size]
+    if vocabulary.softcap:
+        logits = vocabulary.softcap * (logits / vocabulary.softcap).tanh()
+    distribution = torch.distributions.Categorical(logits=logits / 0.7)
+    expected = torch.stack([distribution.log_prob(targets), distribution.entropy()])
+    expected.backward(grads.double())
+
+    ours = [x.to(kernel_device).requires_grad_() for x in inputs]
+    scores = torch.stack(logprobs.token_scores(*ours, targets.to(kernel_device), vocabulary, 0.7))
+    scores.backward(grads.to(kernel_device))
+
+    for actual, wanted in [
+        *zip(scores, expected, strict=True),
+        *((a.grad, b.grad) for a, b in zip(ours, exact, strict=True)),
+    ]:
+        assert_near(actual, wanted, dtype)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
+def test_m3_a_4_9_gb_table_of_logits_takes_under_1_gb():
+    # In a process of its own, because a process's peak never falls.
+    script = """
+        import re, torch
+        from pathlib import Path
+        from covey.kernels.logprobs import token_scores
+        from covey.kernels.vocabulary import Vocabulary
+
+        def kilobytes(field):
+            return int(re.search(field + r":\\s*(\\d+)", Path("/proc/self/status").read_text())[1])
+
+        hidden, weight = torch.randn(8192, 16, requires_grad=True), torch.randn(150_000, 16, requires_grad=True)
+        before = kilobytes("VmRSS")
+        scores = token_scores(hidden, weight, torch.randint(150_000, (8192,)), Vocabulary(150_000), 4.0)
+        (scores.logprob + scores.entropy).sum().backward()
+        print(1024 * (kilobytes("VmHWM") - before))
+    """
+    result = subprocess.run([sys.executable, "-c", textwrap.dedent(script)], capture_output=True, text=True, check=True)
+    assert 0 < int(result.stdout) < 1e9
+
+
+@pytest.mark.gpu
+def test_m3_on_the_gpu():
+    hidden, weight = (
+        torch.randn(rows, 896, device="cuda", dtype=torch.bfloat16, requires_grad=True) for rows in (8192, 150_000)
+    )
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    targets = torch.randint(150_000, (8192,), device="cuda")
+    scores = logprobs.token_scores(hidden, weight, targets, Vocabulary(150_000), 30.0)
+    (scores.logprob + scores.entropy).sum().backward()
+    assert torch.cuda.max_memory_allocated() - before < 1e9
