@@ -1,0 +1,116 @@
+"""Records in verl's layout -> checked rows, with the prompt ids that sampler and trainer will both use."""
+
+import logging
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from covey.data import lookup
+from covey.data.order import permutation
+from covey.data.readers import Record, read_records
+from covey.errors import UserError
+from covey.recipe.settings import DataSettings
+from covey.types import Row
+
+logger = logging.getLogger(__name__)
+
+PromptEncoder = Callable[[Sequence[Row]], Iterable[list[int]]]
+
+
+@dataclass(frozen=True)
+class Dataset:
+    train: list[Row]
+    validation: list[Row]
+
+
+def read_dataset(settings: DataSettings, seed: int) -> Dataset:
+    splits: Sequence[Iterable[Record]]
+    if settings.task:
+        splits = lookup.generate()
+    else:
+        splits = _read_files(settings.train_files, "train_files"), _read_files(settings.val_files, "val_files")
+    key = "prompt" if settings.task else settings.prompt_key
+    train, validation = ([_parse(place, record, key) for place, record in split] for split in splits)
+    if settings.max_train_rows and settings.shuffle:
+        train = [train[index] for index in sorted(permutation(len(train), seed, "subset")[: settings.max_train_rows])]
+    return Dataset(train[: settings.max_train_rows], validation[: settings.max_val_rows])
+
+
+def encode_dataset(dataset: Dataset, encode: PromptEncoder, settings: DataSettings) -> Dataset:
+    return Dataset(
+        _encode(dataset.train, "training", encode, settings),
+        _encode(dataset.validation, "validation", encode, settings),
+    )
+
+
+def _read_files(names: Sequence[str], setting: str) -> Iterator[Record]:
+    for name in names:
+        path = Path(name).expanduser()
+        if not path.exists():
+            hint = " `covey data gsm8k` prepares GSM8K." if "gsm8k" in name.lower() else ""
+            raise UserError(f"data.{setting} names {path}, which does not exist.{hint}")
+        records = list(read_records(path))
+        if not records:
+            raise UserError(f"data.{setting} names {path}, which has no rows.")
+        yield from records
+
+
+def _parse(place: str, record: dict[str, Any], prompt_key: str) -> Row:
+    if prompt_key not in record:
+        raise UserError(
+            f"{place} has no {prompt_key!r}. Its columns are {', '.join(map(repr, record)) or 'none'}. "
+            "Set data.prompt_key to the one with the prompt."
+        )
+    prompt = record[prompt_key]
+    messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) and prompt.strip() else prompt
+    if not (isinstance(messages, list) and messages and all(map(_is_message, messages))):
+        raise UserError(
+            f'{place}: {prompt_key!r} should be text, or a list like [{{"role": "user", "content": "..."}}], '
+            f"but is {prompt!r:.80}."
+        )
+    if any(record.get(column) for column in ("images", "videos")):
+        raise UserError(f"{place} has images or videos. covey trains on text alone; remove that column to go on.")
+    for column, example in (("reward_model", '{"ground_truth": "42"}'), ("extra_info", '{"level": 3}')):
+        if not isinstance(record.get(column), dict | None):
+            raise UserError(f"{place}: {column!r} should be an object like {example}, but is {record[column]!r:.80}.")
+    return Row(
+        place=place,
+        messages=messages,
+        data_source=str(record.get("data_source") or "default"),
+        ground_truth=(record.get("reward_model") or {}).get("ground_truth"),
+        extra_info=record.get("extra_info") or {},
+    )
+
+
+def _is_message(message: Any) -> bool:
+    if not (isinstance(message, dict) and isinstance(message.get("role"), str)):
+        return False
+    return message.get("content") is not None or bool(message.get("tool_calls"))
+
+
+def _encode(rows: Sequence[Row], split: str, encode: PromptEncoder, settings: DataSettings) -> list[Row]:
+    limit, kept, num_overlong = settings.max_prompt_length, [], 0
+    for row, ids in zip(rows, encode(rows), strict=True):
+        if not ids:
+            raise UserError(f"{row.place}: the chat template made an empty prompt of it. Check model.chat_template.")
+        if len(ids) > limit:
+            num_overlong += 1
+            if settings.overlong == "error":
+                raise UserError(
+                    f"{row.place}: the prompt has {len(ids)} tokens, and data.max_prompt_length is {limit}. "
+                    "Raise that, or set data.overlong to drop, left, right or middle."
+                )
+            if settings.overlong == "drop":
+                continue
+            head = {"left": 0, "middle": limit // 2, "right": limit}[settings.overlong]
+            ids = ids[:head] + ids[len(ids) - (limit - head) :]
+        kept.append(replace(row, prompt_ids=torch.tensor(ids)))
+    if rows and not kept:
+        raise UserError(f"Every {split} prompt is over {limit} tokens. Raise data.max_prompt_length.")
+    if num_overlong:
+        verb = "Dropped" if settings.overlong == "drop" else "Cut"
+        logger.warning(f"{verb} {num_overlong} of {len(rows)} {split} prompts for being over {limit} tokens.")
+    return kept

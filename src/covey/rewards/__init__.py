@@ -1,0 +1,1 @@
+"""Scoring responses, in worker processes."""

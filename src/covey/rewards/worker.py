@@ -1,0 +1,163 @@
+"""A scoring process: it loads the reward function, then answers batches of calls until its connection closes.
+
+The function runs on the main thread of a process of its own, so it may set alarms, and it can be killed. This module
+is started afresh, not forked, and imports little: it never touches torch or runs the user's script a second time.
+"""
+
+import asyncio
+import importlib
+import inspect
+import math
+import os
+import signal
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from importlib.machinery import SourceFileLoader
+from importlib.util import module_from_spec, spec_from_loader
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+
+ARGUMENTS = ("data_source", "solution_str", "ground_truth", "extra_info")
+
+
+@dataclass(frozen=True)
+class Setup:
+    function: str | bytes  # `file.py:name` or `package.module:name`; or a pickled function
+    options: Mapping[str, Any]
+    import_path: list[str]
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What became of one call: its outputs, `score` among them, or else a problem."""
+
+    outputs: dict[str, float | str] = field(default_factory=dict)
+    problem: str | None = None
+    worth_retrying: bool = False
+
+
+def main() -> None:
+    connection, parent = Connection(int(sys.argv[1])), int(sys.argv[2])
+    threading.Thread(target=_die_with, args=(parent,), daemon=True).start()
+    setup: Setup = connection.recv()
+    sys.path[:] = setup.import_path
+    try:
+        function = _load(setup.function)
+        call = _bind(function, setup.options)
+    except (Exception, SystemExit) as error:
+        connection.send((_describe(error), False))
+        return
+    is_async = inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
+    connection.send((None, is_async))
+
+    loop = asyncio.new_event_loop()  # one for all calls, so that a function can keep its connections
+
+    async def answer(index: int, arguments: dict[str, Any]) -> None:
+        try:
+            outcome = _interpret(await call(arguments))
+        except (Exception, asyncio.CancelledError) as error:
+            outcome = _raised(error)
+        connection.send((index, outcome))
+
+    while True:
+        try:
+            batch = connection.recv()
+        except EOFError:
+            return
+        if is_async:
+            loop.run_until_complete(asyncio.wait([loop.create_task(answer(*entry)) for entry in enumerate(batch)]))
+            continue
+        # No loop is running here, so a plain function may start its own.
+        try:
+            result = call(batch[0])
+            outcome = _interpret(loop.run_until_complete(result) if inspect.isawaitable(result) else result)
+        except Exception as error:
+            outcome = _raised(error)
+        connection.send((0, outcome))
+
+
+def _die_with(parent: int) -> None:
+    """A worker stuck in a call would never see its connection close."""
+    while os.getppid() == parent:
+        time.sleep(1)
+    os.killpg(0, signal.SIGKILL)
+
+
+def _load(function: str | bytes) -> Callable[..., Any]:
+    if isinstance(function, bytes):
+        return cloudpickle.loads(function)
+    location, colon, name = function.rpartition(":")
+    if not colon:
+        location, name = function, "compute_score"
+    module = _import_file(Path(location).expanduser()) if location.endswith(".py") or "/" in location else None
+    module = module or importlib.import_module(location)
+    if not callable(getattr(module, name, None)):
+        own = [key for key, value in vars(module).items() if getattr(value, "__module__", None) == module.__name__]
+        raise LookupError(f"{location} has no function {name!r}; it defines {', '.join(own) or 'none'}")
+    return getattr(module, name)
+
+
+def _import_file(path: Path) -> Any:
+    if not path.is_file():
+        raise FileNotFoundError(f"there is no file {path.absolute()}")
+    sys.path.append(str(path.resolve().parent))  # so that it can import its neighbours
+    loader = SourceFileLoader("covey_user_reward", str(path))
+    spec = spec_from_loader(loader.name, loader)
+    assert spec is not None
+    module = sys.modules[loader.name] = module_from_spec(spec)
+    loader.exec_module(module)
+    return module
+
+
+def _bind(function: Callable[..., Any], options: Mapping[str, Any]) -> Callable[[dict[str, Any]], Any]:
+    """Call by keyword, with `options` and as many of `ARGUMENTS` as the function takes."""
+    signature = inspect.signature(function)
+    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in signature.parameters.values())
+    names = [name for name in ARGUMENTS if takes_any or name in signature.parameters]
+    try:
+        signature.bind(**dict.fromkeys(names), **options)
+    except TypeError as error:
+        raise TypeError(
+            f"{error}; it is called by keyword, with any of {', '.join(ARGUMENTS)} and reward.options"
+        ) from None
+    return lambda arguments: function(**{name: arguments[name] for name in names}, **options)
+
+
+def _interpret(result: Any) -> Outcome:
+    outputs = dict(result) if isinstance(result, Mapping) else {"score": result, "acc": result}
+    plain: dict[str, float | str] = {}
+    for name, value in outputs.items():
+        if (number := _as_number(value)) is None:
+            plain[str(name)] = str(value)
+        else:
+            plain[str(name)] = number
+    if not isinstance(plain.get("score"), float):
+        return Outcome(problem=f"it returned {result!r:.200}, not a finite number or a dict with one under 'score'")
+    return Outcome(plain)
+
+
+def _as_number(value: Any) -> float | None:
+    try:
+        return float(value) if not isinstance(value, str | bytes) and math.isfinite(value) else None
+    except (TypeError, ValueError, OverflowError):
+        return None
+
+
+def _raised(error: BaseException) -> Outcome:
+    return Outcome(problem=f"it raised {_describe(error)}", worth_retrying=True)
+
+
+def _describe(error: BaseException) -> str:
+    """The error, and the line of the user's file that it came from."""
+    ours = (__file__, importlib.__file__, "<frozen", str(Path(asyncio.__file__).parent))
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(ours)]
+    in_same_file = [frame for frame in frames if frame.filename == frames[0].filename]
+    where = f" (at {in_same_file[-1].filename}, line {in_same_file[-1].lineno})" if frames else ""
+    return f"{type(error).__name__}: {str(error)[:500]}{where}"

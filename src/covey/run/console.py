@@ -1,0 +1,94 @@
+"""What the user sees: progress bars and short lines on a terminal, and complete plain lines in a log."""
+
+import logging
+import re
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+
+import rich.console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn, TimeRemainingColumn
+
+_HEADLINES = {
+    "critic/score/mean": "reward {:.3f}",
+    "response_length/mean": "length {:.0f}",
+    "actor/entropy": "entropy {:.2f}",
+    "actor/kl_loss": "kl {:.2g}",
+    "actor/grad_norm": "gradient {:.3g}",
+    "timing_s/step": "{:.1f} s",
+}
+
+
+def excerpt(text: str, limit: int = 300) -> str:
+    """Text on one line, with its middle left out if it is long."""
+    text = text.strip().replace("\n", "\\n")
+    return text if len(text) <= limit else f"{text[: limit // 2]} [...] {text[-limit // 2 :]}"
+
+
+class Console(logging.Handler):
+    """Shows the records of the `covey` logger, through which every part of the package speaks."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._console = rich.console.Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
+        self._progress = Progress(
+            TextColumn("{task.description}"),
+            BarColumn(),
+            MofNCompleteColumn(),
+            TimeElapsedColumn(),
+            TextColumn("left"),
+            TimeRemainingColumn(),
+            console=self._console,
+            transient=True,
+            refresh_per_second=4,
+            speed_estimate_period=3600,  # the default forgets a step of over 30 s, and then has no estimate
+        )
+
+    @contextmanager
+    def attached(self) -> Iterator[None]:
+        logger = logging.getLogger("covey")
+        level, propagate = logger.level, logger.propagate
+        logger.addHandler(self)
+        logger.setLevel(logging.INFO)
+        logger.propagate = False
+        try:
+            yield
+        finally:
+            logger.removeHandler(self)
+            logger.setLevel(level)
+            logger.propagate = propagate
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if record.levelno >= logging.WARNING:
+            self.print(f"Warning: {record.getMessage()}", style="yellow")
+        else:
+            self.print(record.getMessage())
+
+    def print(self, text: str, style: str | None = None) -> None:
+        # Data and model output pass through here, and must not be able to steer the terminal.
+        text = re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", lambda match: repr(match[0])[1:-1], text)
+        encoding = self._console.encoding
+        self._console.print(text.encode(encoding, "backslashreplace").decode(encoding), style=style)
+
+    def show_step(self, step: int, values: Mapping[str, float]) -> None:
+        if not self._console.is_terminal:
+            self.print(" - ".join([f"step:{step}", *(f"{name}:{value}" for name, value in values.items())]))
+            return
+        if parts := [template.format(values[name]) for name, template in _HEADLINES.items() if name in values]:
+            self.print("  ".join([f"step {step}", *parts]))
+        if parts := [f"{name[9:]} {value:.3f}" for name, value in values.items() if name.startswith("val-core/")]:
+            self.print("  ".join([f"step {step}", "validation", *parts]), style="bold")
+
+    @contextmanager
+    def bar(self, label: str, total: int) -> Iterator[Callable[[], None]]:
+        """Yields the function that advances it, which any thread may call. Bars nest."""
+        if not self._console.is_terminal:
+            yield lambda: None
+            return
+        task = self._progress.add_task(label, total=total)
+        self._progress.start()
+        try:
+            yield lambda: self._progress.advance(task)
+        finally:
+            self._progress.remove_task(task)
+            if not self._progress.tasks:
+                self._progress.stop()

@@ -1,0 +1,102 @@
+"""The files of a run. Nothing that an earlier run wrote is ever replaced."""
+
+import itertools
+import json
+import math
+import platform
+from collections.abc import Iterable, Mapping, Sequence
+from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
+from typing import Any, Self
+
+import yaml
+
+import covey
+from covey.errors import UserError
+from covey.recipe import Recipe
+from covey.recipe.settings import RunSettings
+from covey.types import Group, T
+
+_RESULTS = ("metrics.jsonl", "samples", "validation", "model")
+
+
+def check_unused(settings: RunSettings) -> None:
+    if settings.dir is None:
+        return
+    path = Path(settings.dir).expanduser()
+    taken = [name for name in _RESULTS if (path / name).exists()]
+    recipe = path / "recipe.yaml"  # one that we wrote, for a run that got nowhere, may go; the user's own may not
+    if recipe.is_file() and b"\nversions:\n" not in recipe.read_bytes():
+        taken.append(recipe.name)
+    if taken:
+        raise UserError(f"The run folder {path} already holds {', '.join(taken)}. Set run.dir to another folder.")
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.model_path = path / "model"
+
+    @classmethod
+    def create(cls, recipe: Recipe) -> Self:
+        check_unused(recipe.run)
+        path = Path(recipe.run.dir or "runs").expanduser()
+        try:
+            path.mkdir(parents=True, exist_ok=True)
+            if recipe.run.dir is None:
+                path = _claim_new(path, recipe.run.name)
+            (path / "recipe.yaml").write_text(_resolved(recipe, path), encoding="utf-8")
+        except OSError as error:
+            raise UserError(f"Cannot write the run folder {path}: {error.strerror}. Set run.dir.") from None
+        return cls(path)
+
+    def append_metrics(self, step: int, values: Mapping[str, float]) -> None:
+        data = {name: value if math.isfinite(value) else None for name, value in values.items()}  # JSON has no NaN
+        _append_lines(self.path / "metrics.jsonl", [{"step": step, "data": data}])
+
+    def dump(self, kind: str, step: int, groups: Sequence[Group[T]]) -> None:
+        """One line for each response, in training order."""
+        lines = (
+            {
+                **score.details,
+                **sample.record(),
+                "gts": group.draw.row.ground_truth,
+                "score": score.value,
+                **({"reward": score.value} if group.draw.validation else {}),
+                "step": step,
+                "uid": group.draw.index,
+            }
+            for group in groups
+            for sample, score in zip(group.samples, group.scores, strict=True)
+        )
+        (self.path / kind).mkdir(exist_ok=True)
+        _append_lines(self.path / kind / f"{step}.jsonl", lines)
+
+
+def _claim_new(parent: Path, name: str) -> Path:
+    for number in itertools.count(1):
+        path = parent / (name if number == 1 else f"{name}-{number}")
+        try:
+            path.mkdir(parents=True)  # atomic, so two runs that start together get two folders
+        except FileExistsError:
+            continue
+        return path
+    raise AssertionError("unreachable")
+
+
+def _resolved(recipe: Recipe, path: Path) -> str:
+    settings = json.loads(json.dumps(recipe.model_dump(), default=repr))  # options given in Python may be any object
+    settings["run"]["dir"] = str(path)
+    settings["versions"] = {"covey": covey.__version__, "python": platform.python_version()}
+    for package in ("torch", "transformers", "tokenizers", "triton"):
+        try:
+            settings["versions"][package] = version(package)
+        except PackageNotFoundError:
+            settings["versions"][package] = None
+    return yaml.safe_dump(settings, sort_keys=False, allow_unicode=True)
+
+
+def _append_lines(path: Path, lines: Iterable[Mapping[str, Any]]) -> None:
+    # A reward function may return half of a surrogate pair, which has no UTF-8 form but has a JSON escape.
+    with path.open("a", encoding="utf-8", errors="backslashreplace") as file:
+        file.writelines(json.dumps(line, ensure_ascii=False, default=str) + "\n" for line in lines)

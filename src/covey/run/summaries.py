@@ -1,0 +1,90 @@
+"""Groups -> metrics, under verl's names."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from functools import cache
+
+import numpy as np
+import torch
+
+from covey.stats import Metrics, Reduction, Stat, merge, spread, summed
+from covey.types import Column, Group, Score, T
+
+BOOTSTRAP_ROUNDS = 1000
+
+
+def training_metrics(groups: Sequence[Group[T]]) -> Metrics:
+    scores = [score for group in groups for score in group.scores]
+    rewards = [score.value for score in scores]
+    num_tied = sum(len(group.scores) > 1 and len({score.value for score in group.scores}) == 1 for group in groups)
+    metrics = {
+        **spread("critic/score", rewards),
+        **spread("critic/rewards", rewards),
+        "reward/tied_groups": Stat(num_tied, len(groups)),
+        "reward/failures": summed(sum(len(group.failures) for group in groups)),
+        "response/aborted_ratio": Stat(sum(g.num_aborted for g in groups), sum(g.draw.n for g in groups)),
+    }
+    for name, values in _numeric_details(scores).items():
+        metrics[f"reward/{name}/mean"] = Stat(sum(values), len(values))
+    advantages = torch.cat([group.columns[Column.ADVANTAGE][group.columns[Column.MASK]] for group in groups])
+    if len(advantages):
+        for name in ("critic/advantages", "critic/returns"):  # with no critic, the return is the advantage
+            metrics[f"{name}/mean"] = Stat(advantages.double().sum().item(), len(advantages))
+            metrics[f"{name}/max"] = Stat(advantages.max().item(), len(advantages), Reduction.MAX)
+            metrics[f"{name}/min"] = Stat(advantages.min().item(), len(advantages), Reduction.MIN)
+    return merge([metrics, *(sample.metrics() for group in groups for sample in group.samples)])
+
+
+def validation_metrics(groups: Sequence[Group[T]]) -> Metrics:
+    """`<section>/<data source>/<variable>/<statistic>`: taken over each prompt's responses, then averaged."""
+    parts = [{"val-aux/failures": summed(sum(len(group.failures) + group.num_aborted for group in groups))}]
+    with_accuracy = {g.draw.row.data_source for g in groups if "acc" in _numeric_details(g.scores)}
+    for group in filter(lambda group: group.scores, groups):
+        source, n = group.draw.row.data_source, group.draw.n
+        variables = {**_numeric_details(group.scores), "reward": [score.value for score in group.scores]}
+        predictions = [score.details["pred"] for score in group.scores if "pred" in score.details]
+        core = "acc" if source in with_accuracy else "reward"
+        for variable, values in variables.items():
+            for name, value in prompt_statistics(values, predictions, n):
+                is_core = variable == core and name.partition("/")[0] in (f"mean@{n}", f"best@{n}", f"maj@{n}")
+                parts.append({f"{'val-core' if is_core else 'val-aux'}/{source}/{variable}/{name}": Stat(value)})
+    return merge(parts)
+
+
+def prompt_statistics(values: Sequence[float], predictions: Sequence[object], n: int) -> Iterator[tuple[str, float]]:
+    """For one prompt that was asked `n` times. There are fewer values if some responses could not be scored."""
+    array = np.array(values)
+    yield f"mean@{n}", float(array.mean())
+    if n == 1:
+        return
+    yield f"std@{n}", float(array.std())
+    for k in [*(2**power for power in range(1, (n - 1).bit_length())), n]:
+        picks = _bootstrap_picks(len(array), k)
+        outcomes = {"best": array[picks].max(1), "worst": array[picks].min(1)}
+        if len(predictions) == len(array):
+            outcomes["maj"] = array[_majority_picks(tuple(map(predictions.index, predictions)), k)]
+        for name, outcome in outcomes.items():
+            yield f"{name}@{k}/mean", float(outcome.mean())
+            yield f"{name}@{k}/std", float(outcome.std())
+
+
+@cache
+def _bootstrap_picks(size: int, k: int) -> np.ndarray:
+    return np.random.RandomState(42).choice(size, (BOOTSTRAP_ROUNDS, k))  # verl's stream, so that figures compare
+
+
+def _majority_picks(votes: Sequence[int], k: int) -> np.ndarray:
+    """In each round, the first response drawn among those with the commonest vote."""
+    picks = _bootstrap_picks(len(votes), k)
+    drawn = np.array(votes)[picks]
+    support = (drawn[:, :, None] == drawn[:, None, :]).sum(2)
+    return picks[np.arange(len(picks)), support.argmax(1)]
+
+
+def _numeric_details(scores: Sequence[Score]) -> dict[str, list[float]]:
+    details = defaultdict(list)
+    for score in scores:
+        for name, value in score.details.items():
+            if isinstance(value, float) and name != "pred":
+                details[name].append(value)
+    return details

@@ -1,0 +1,1 @@
+"""Language models: sampling from them, and training them."""

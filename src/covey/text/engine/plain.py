@@ -1,0 +1,74 @@
+"""The plain generator: the library's own `generate`, with our way of drawing tokens."""
+
+import asyncio
+from collections.abc import Sequence
+from enum import Enum
+
+import torch
+import transformers
+from torch import Tensor
+
+from covey import devices
+from covey.kernels.sampling import Controls, sample
+from covey.kernels.vocabulary import Vocabulary
+from covey.text.engine.requests import Response, controls_of
+from covey.text.models import CausalModel
+
+
+class Batching(Enum):
+    """Fastest first. Some models go wrong with left padding, and a few with their own cache."""
+
+    PADDED = "in padded batches"
+    UNPADDED = "in batches of equal length"
+    UNCACHED = "in batches of equal length, with no cache"
+
+
+class PlainGenerator:
+    def __init__(self, model: CausalModel, vocabulary_size: int, max_sequences: int, batching: Batching) -> None:
+        """`model` must be this generator's alone."""
+        self.model = model
+        # A checkpoint's own defaults, such as a repetition penalty, would change the distribution behind our back.
+        model.generation_config = transformers.GenerationConfig(pad_token_id=0, do_sample=False)
+        self._vocabulary, self._max_sequences, self._batching = Vocabulary(vocabulary_size), max_sequences, batching
+        self._waiting: list[Response] = []
+
+    def add(self, responses: Sequence[Response]) -> None:
+        self._waiting += responses
+
+    async def step(self, version: int) -> list[Response]:
+        self._waiting = [response for response in self._waiting if not response.ending]
+        can_pad = self._batching is Batching.PADDED
+        batch = [r for r in self._waiting if can_pad or len(r) == len(self._waiting[0])][: self._max_sequences]
+        if batch:
+            await asyncio.to_thread(self._generate, batch, version)
+        return batch
+
+    def release(self) -> None:
+        self._waiting = []
+
+    def _generate(self, batch: Sequence[Response], version: int) -> None:
+        device, width = self.model.device, max(map(len, batch))
+        lengths = torch.tensor([len(response) for response in batch], device=device)
+        ids = torch.tensor([[0] * (width - len(r)) + r.request.prompt_ids for r in batch], device=device)
+        controls = Controls(*(column.to(device) for column in controls_of(batch)))
+
+        def draw(stream: Tensor, logits: Tensor) -> Tensor:
+            """Draw, record, and leave `generate` no other choice."""
+            tokens, logprobs = sample(logits, lengths + (stream.shape[1] - width), controls, self._vocabulary)
+            for response, token, logprob in zip(batch, tokens.tolist(), logprobs.tolist(), strict=True):
+                response.extend([token], [logprob], version)
+            return torch.full_like(logits, -torch.inf).scatter_(1, tokens[:, None], 0)
+
+        def have_ended(*_: Tensor, **__: object) -> Tensor:
+            return torch.tensor([response.ending is not None for response in batch], device=device)
+
+        with devices.attention_for_changing_shapes():
+            self.model.generate(
+                input_ids=ids,
+                attention_mask=(torch.arange(width, device=device) >= width - lengths[:, None]).long(),
+                max_new_tokens=max(response.remaining for response in batch),
+                use_cache=self._batching is not Batching.UNCACHED,
+                logits_processor=transformers.LogitsProcessorList([draw]),
+                stopping_criteria=transformers.StoppingCriteriaList([have_ended]),
+            )
+        assert all(response.ending for response in batch)

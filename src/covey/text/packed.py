@@ -1,0 +1,76 @@
+"""The trainer's fast path: no padding, each prompt once for all its responses, and no table of logits."""
+
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+
+import torch
+from torch import nn
+
+from covey import devices
+from covey.kernels.logprobs import TokenScores, token_scores
+from covey.kernels.packed_attention import Packing, Segment
+from covey.kernels.vocabulary import Vocabulary
+from covey.text.attention import hidden_states
+from covey.text.models import CausalModel
+from covey.text.samples import Prompt, TextSample
+
+
+class PackedModel(nn.Module):
+    """The output layer is read only inside `forward`, where a sharded model has it whole."""
+
+    def __init__(self, model: CausalModel, vocabulary: Vocabulary, temperature: float) -> None:
+        super().__init__()
+        self.model, self.vocabulary, self.temperature = model, vocabulary, temperature
+
+    def split(self, samples: Sequence[TextSample], max_tokens: int) -> Iterator[slice]:
+        """Micro-batches of whole groups. Only a group too big for any is split, and its prompt then runs again."""
+        start = end = used = 0
+        for prompt, members in _by_prompt(samples):
+            costs = [len(sample.response_ids) - 1 for sample in members]
+            for index, cost in enumerate(costs):
+                if end > start and used + (cost if index else len(prompt.ids) + sum(costs)) > max_tokens:
+                    yield slice(start, end)
+                    start, used = end, 0
+                used += cost + (len(prompt.ids) if index == 0 or end == start else 0)
+                end += 1
+        if end > start:
+            yield slice(start, end)
+
+    def forward(self, samples: Sequence[TextSample]) -> TokenScores:
+        """The scores of the responses' tokens, each [samples, longest response], with zeros for padding."""
+        ids, positions, segments, predictors = [], [], [], []
+        num_tokens = 0
+        for prompt, members in _by_prompt(samples):
+            prompt_segment, prompt_length = len(segments), len(prompt.ids)
+            ids.append(prompt.ids)
+            positions.append(members[0].positions[..., :prompt_length])
+            segments.append(Segment(prompt_length))
+            num_tokens += prompt_length
+            end_of_prompt = num_tokens - 1
+            for sample in members:
+                # The prompt's last token predicts each response's first. A response's last predicts nothing.
+                length = len(sample.response_ids) - 1
+                predictors.append(torch.arange(num_tokens - 1, num_tokens + length))
+                predictors[-1][0] = end_of_prompt
+                if length:
+                    ids.append(sample.response_ids[:-1])
+                    positions.append(sample.positions[..., prompt_length:-1])
+                    segments.append(Segment(length, prompt_segment))
+                    num_tokens += length
+
+        def join(parts: Sequence[torch.Tensor]) -> torch.Tensor:
+            return devices.upload(torch.cat(list(parts), dim=-1), self.model.device)
+
+        hidden = hidden_states(self.model, join(ids), join(positions), Packing.of(segments, self.model.device))
+        targets = [sample.response_ids for sample in samples]
+        head = self.model.get_output_embeddings()
+        scores = token_scores(hidden[join(predictors)], head.weight, join(targets), self.vocabulary, self.temperature)
+
+        width = max(map(len, targets))
+        cells = join([torch.arange(row * width, row * width + len(target)) for row, target in enumerate(targets)])
+        blank = scores.logprob.new_zeros(len(samples) * width)
+        return TokenScores(*(blank.index_copy(0, cells, values).view(len(samples), width) for values in scores))
+
+
+def _by_prompt(samples: Sequence[TextSample]) -> Iterator[tuple[Prompt, list[TextSample]]]:
+    return ((prompt, list(members)) for prompt, members in groupby(samples, key=lambda sample: sample.prompt))

@@ -1,0 +1,69 @@
+"""The sampler role for single-turn text: a draw -> one request to the engine -> a group."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from covey.recipe import Recipe
+from covey.seeds import derive_key
+from covey.text.engine.engine import Engine
+from covey.text.engine.requests import Request, Response
+from covey.text.samples import Ending, Prompt, TextSample
+from covey.text.tokenizer import Tokenizer
+from covey.types import Column, Draw, Group, Weights
+
+
+class TextSampler:
+    def __init__(self, engine: Engine, tokenizer: Tokenizer, recipe: Recipe) -> None:
+        self.engine, self._tokenizer, self._recipe = engine, tokenizer, recipe
+
+    async def sample(self, draw: Draw) -> Group[TextSample]:
+        recipe, ids = self._recipe, draw.row.prompt_ids
+        # Validation draws the same random numbers every time, so its changes come from the model alone.
+        stream, settings = ("validation", recipe.validation) if draw.validation else ("train", recipe.sampling)
+        request = Request(
+            prompt_ids=ids.tolist(),
+            keys=[derive_key(recipe.seed, stream, draw.index, member) for member in range(draw.n)],
+            max_tokens=recipe.sampling.max_response_length,
+            end_tokens=self._tokenizer.end_tokens,
+            temperature=settings.temperature,
+            top_k=settings.top_k,
+            top_p=settings.top_p,
+        )
+        responses = [
+            response for response in await self.engine.generate(request) if response.ending is not Ending.ABORTED
+        ]
+
+        prompt = Prompt(
+            ids, self._tokenizer.decode_prompt(request.prompt_ids), len(ids) == recipe.data.max_prompt_length
+        )
+        samples = [
+            as_sample(prompt, response, self._tokenizer.decode_response(response.tokens)) for response in responses
+        ]
+        columns = {
+            Column.MASK: _pad([sample.response_mask for sample in samples], torch.bool),
+            Column.VERSION: _pad([response.versions for response in responses], torch.int32),
+            Column.SAMPLER_LOGPROB: _pad([response.logprobs for response in responses], torch.float32),
+        }
+        return Group(draw, samples, columns, num_aborted=draw.n - len(samples))
+
+    def load(self, weights: Weights) -> None:
+        self.engine.load(weights)
+
+    def release(self) -> None:
+        self.engine.release()
+
+
+def as_sample(prompt: Prompt, response: Response, text: str = "") -> TextSample:
+    assert response.ending is not None
+    mask = torch.ones(len(response.tokens), dtype=torch.bool)
+    return TextSample(prompt, torch.tensor(response.tokens), mask, torch.arange(len(response)), text, response.ending)
+
+
+def _pad(rows: Sequence[Sequence[Any] | Tensor], dtype: torch.dtype) -> Tensor:
+    padded = torch.zeros(len(rows), max(map(len, rows), default=0), dtype=dtype)
+    for target, row in zip(padded, rows, strict=True):
+        target[: len(row)] = torch.as_tensor(row, dtype=dtype)
+    return padded

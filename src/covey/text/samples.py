@@ -1,0 +1,58 @@
+"""What a language model's sample is."""
+
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Any
+
+from torch import Tensor
+
+from covey.stats import Metrics, Stat, spread, summed
+
+
+class Ending(Enum):
+    END_TOKEN = auto()
+    LENGTH = auto()  # cut off; no end token is added
+    ABORTED = auto()
+
+
+@dataclass(frozen=True, eq=False)
+class Prompt:
+    """The members of a group hold the same object, which is how the trainer knows to run it once."""
+
+    ids: Tensor
+    text: str
+    at_limit: bool = False
+    media: tuple[Any, ...] = ()  # what the placeholder tokens among `ids` stand for, in order
+
+
+@dataclass(frozen=True, eq=False)
+class TextSample:
+    """A stream of token ids, exactly as they were sampled. Its text is for rewards and logs, and is never encoded."""
+
+    prompt: Prompt
+    response_ids: Tensor
+    response_mask: Tensor  # true where the policy chose the token
+    positions: Tensor  # [..., prompt and response]: the position ids that the sampler used
+    text: str
+    ending: Ending
+
+    def __len__(self) -> int:
+        return len(self.prompt.ids) + len(self.response_ids)
+
+    def record(self) -> dict[str, Any]:
+        return {
+            "input": self.prompt.text,
+            "output": self.text,
+            "prompt_ids": self.prompt.ids.tolist(),
+            "response_ids": self.response_ids.tolist(),
+            "response_mask": self.response_mask.int().tolist(),
+        }
+
+    def metrics(self) -> Metrics:
+        return {
+            **spread("prompt_length", [len(self.prompt.ids)]),
+            **spread("response_length", [len(self.response_ids)]),
+            "prompt_length/clip_ratio": Stat(self.prompt.at_limit),
+            "response_length/clip_ratio": Stat(self.ending is Ending.LENGTH),
+            "perf/total_num_tokens": summed(len(self)),
+        }

@@ -1,0 +1,88 @@
+"""Messages -> prompt ids, and sampled ids -> text."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import transformers
+
+from covey.errors import UserError
+from covey.recipe import Recipe
+from covey.text.models import Config, loading, location
+from covey.types import Row
+
+_BATCH_SIZE = 1024
+
+
+class Tokenizer:
+    def __init__(self, recipe: Recipe, config: Config) -> None:
+        settings = recipe.model
+        setting, path = ("model.tokenizer", settings.tokenizer) if settings.tokenizer else ("model.path", settings.path)
+        with loading("tokenizer", setting, path):
+            self._tokenizer = transformers.AutoTokenizer.from_pretrained(
+                location(path), trust_remote_code=settings.trust_remote_code
+            )
+        ids = self._tokenizer.get_vocab().values()
+        if len(ids) <= len(self._tokenizer.all_special_ids):  # given no files, Transformers makes an empty one
+            raise UserError(f"{path} has no tokenizer files. Set model.tokenizer to where they are.")
+        if settings.chat_template:
+            self._tokenizer.chat_template = settings.chat_template
+        if not self._tokenizer.chat_template:
+            raise UserError(
+                f"The tokenizer of {path} has no chat template. Use an instruction-tuned model, or set "
+                "model.chat_template, for example to {% for m in messages %}{{ m.content }}{% endfor %}"
+            )
+        self._template_options = recipe.data.template_options
+        self._keep_special_tokens = recipe.reward.keep_special_tokens
+        self._num_embeddings = config.get_text_config().vocab_size
+        self.size: int = min(max(ids) + 1, self._num_embeddings)
+        self.end_tokens = _end_tokens(location(settings.path), config, self._tokenizer.eos_token_id)
+        self._never_shown = self.end_tokens | {self._tokenizer.pad_token_id}
+
+    def encode_prompts(self, rows: Sequence[Row]) -> Iterator[list[int]]:
+        for start in range(0, len(rows), _BATCH_SIZE):
+            batch = rows[start : start + _BATCH_SIZE]
+            # The template writes the special tokens, so the tokenizer must not add its own as well.
+            encoded = self._tokenizer([self._render(row) for row in batch], add_special_tokens=False, verbose=False)
+            for row, ids in zip(batch, encoded["input_ids"], strict=True):
+                if ids and max(ids) >= self._num_embeddings:
+                    raise UserError(
+                        f"{row.place}: the prompt holds token {max(ids)}, but the model has only "
+                        f"{self._num_embeddings}. Set model.tokenizer to the model's own."
+                    )
+                yield ids
+
+    def decode_prompt(self, ids: list[int], verbatim: bool = False) -> str:
+        return self._tokenizer.decode(ids, skip_special_tokens=not verbatim)
+
+    def decode_response(self, ids: list[int]) -> str:
+        shown = [token for token in ids if token not in self._never_shown]
+        return self._tokenizer.decode(shown, skip_special_tokens=not self._keep_special_tokens)
+
+    def save(self, folder: Path) -> None:
+        self._tokenizer.save_pretrained(folder)
+
+    def _render(self, row: Row) -> str:
+        options = {"add_generation_prompt": True, **self._template_options, "tokenize": False}
+        try:
+            text = self._tokenizer.apply_chat_template([_without_nulls(message) for message in row.messages], **options)
+            text.encode()  # JSON can spell half of a surrogate pair, which no tokenizer takes
+        except Exception as error:  # a template is a program, and can fail in any way
+            raise UserError(
+                f"{row.place}: the chat template failed on this prompt: {error}. Fix the row, or model.chat_template."
+            ) from error
+        return text
+
+
+def _without_nulls(message: dict[str, Any]) -> dict[str, Any]:
+    """Parquet gives each message every field that any message has, and templates test for a field's presence."""
+    return {name: value for name, value in message.items() if value is not None or name == "content"}
+
+
+def _end_tokens(path: str, config: Config, tokenizer_end: int | None) -> frozenset[int]:
+    try:
+        generation = transformers.GenerationConfig.from_pretrained(path)
+    except OSError:  # the file is optional
+        generation = transformers.GenerationConfig.from_model_config(config)
+    listed = generation.eos_token_id if isinstance(generation.eos_token_id, list) else [generation.eos_token_id]
+    return frozenset(token for token in [*listed, tokenizer_end] if token is not None)

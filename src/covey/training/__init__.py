@@ -1,0 +1,1 @@
+"""What training any model takes: an optimiser, a memory plan, compiled layers."""

@@ -1,0 +1,27 @@
+"""Compiling and recomputing a model's repeated layers."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import nn
+
+# Layers of one class share their compiled versions. There are four uses (update, scoring, prompt fill and decoding),
+# for each kind of attention that the model has; torch's default limit of 8 would leave no room.
+MOST_COMPILED_VERSIONS = 64
+
+
+def compile_layers(layers: Sequence[nn.Module]) -> None:
+    """One layer is compiled, on first use and for any number of tokens, and the rest reuse its code."""
+    torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, MOST_COMPILED_VERSIONS)
+    for layer in layers:
+        layer.compile(dynamic=True)
+
+
+def recompute_layers(model: nn.Module, layers: Sequence[nn.Module]) -> None:
+    """Keep only each layer's input for the backward pass. This changes what `named_parameters` calls them.
+
+    Transformers' own switch works only in training mode, which would turn dropout on.
+    """
+    from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import apply_activation_checkpointing
+
+    apply_activation_checkpointing(model, check_fn=set(layers).__contains__)
