@@ -1,4 +1,5 @@
 import os
+from pathlib import Path
 
 import pytest
 import torch
@@ -8,7 +9,7 @@ from covey import devices
 
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
-    os.environ["TRITON_INTERPRET"] = "1"  # read when a kernel is first imported
+    os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported
 
 settings.register_profile("covey", derandomize=True, deadline=None, database=None)
 settings.load_profile("covey")
@@ -33,3 +34,19 @@ def triton_device(monkeypatch):
 def kernel_device(request):
     """Runs a test once for each version of the kernels."""
     return request.getfixturevalue("triton_device") if request.param == "triton" else torch.device("cpu")
+
+
+@pytest.fixture
+def recipe(tmp_path):
+    import tiny  # not at the top: Transformers imports Triton, which must first be told to interpret
+
+    return tiny.make_recipe(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def shared():
+    """Reference data that is kept beside the repository, not in it."""
+    folder = Path(__file__).resolve().parents[2] / "shared"
+    if not folder.is_dir():
+        pytest.skip("needs the reference data in ../shared")
+    return folder

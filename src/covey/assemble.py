@@ -157,7 +157,7 @@ def _choose_path(preparation: Preparation, exact_model: CausalModel, vocabulary:
     """None for the fast path, or else how the plain one is to generate."""
     wish = preparation.recipe.system.path
     if wish != "plain":
-        obstacle = parity.fast_path_obstacle(exact_model, vocabulary, preparation.plan.longest_sequence)
+        obstacle = parity.fast_path_obstacle(exact_model, vocabulary)
         if obstacle is None:
             return None
         if wish == "fast":

@@ -116,12 +116,18 @@ def layers_of(model: CausalModel) -> list[nn.Module]:
 
 
 def context_length(config: Config) -> int | None:
+    """The longest sequence that the model can be trained on, if it has a limit."""
     limit = getattr(config.get_text_config(), "max_position_embeddings", None)
-    rope = getattr(config.get_text_config(), "rope_parameters", None) or {}
-    if not isinstance(limit, int) or limit <= 0 or rope.get("rope_type") == "dynamic":
+    if not isinstance(limit, int) or limit <= 0:
         return None
+    rope = getattr(config.get_text_config(), "rope_parameters", None) or {}
+    unscaled = rope.get("original_max_position_embeddings") or limit
+    if rope.get("rope_type") in ("dynamic", "longrope"):
+        # Past this, every position's encoding changes with the batch's longest sequence. The trainer would not see
+        # what the sampler saw, and the gradient would depend on the micro-batches.
+        return unscaled
     if rope.get("rope_type") == "yarn":  # it is often switched on by hand, with the stated limit left as it was
-        return max(limit, int((rope.get("factor") or 1) * rope.get("original_max_position_embeddings", limit)))
+        return max(limit, int((rope.get("factor") or 1) * unscaled))
     return limit
 
 

@@ -38,10 +38,10 @@ def vocabulary_of(config: Config, size: int) -> Vocabulary:
     return Vocabulary(size, float(getattr(config.get_text_config(), "final_logit_softcapping", None) or 0))
 
 
-def fast_path_obstacle(model: CausalModel, vocabulary: Vocabulary, longest_sequence: int) -> str | None:
+def fast_path_obstacle(model: CausalModel, vocabulary: Vocabulary) -> str | None:
     """Why the fast path would get this fp32 model wrong, or None. The model is left as it is."""
     try:
-        if obstacle := _config_obstacle(model, longest_sequence) or _head_obstacle(model, vocabulary):
+        if obstacle := _layer_obstacle(model) or _head_obstacle(model, vocabulary):
             return obstacle
         fast = use_our_attention(twin(model))
         if obstacle := _attention_obstacle(survey(fast), model.config.get_text_config()):
@@ -75,19 +75,11 @@ def plain_batching(model: CausalModel, vocabulary_size: int) -> Batching:
     raise UserError(f"This {model.config.model_type} model cannot be trained: {problem}. Set model.path to another.")
 
 
-def _config_obstacle(model: CausalModel, longest_sequence: int) -> str | None:
-    config = model.config.get_text_config()
-    if not model.is_backend_compatible():
-        return "its attention cannot be replaced"
-    if others := set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
+def _layer_obstacle(model: CausalModel) -> str | None:
+    layer_types = getattr(model.config.get_text_config(), "layer_types", None) or ()
+    if others := set(layer_types) - {"full_attention", "sliding_attention"}:
         return f"it has {' and '.join(sorted(others))} layers"
-    rope = getattr(config, "rope_parameters", None) or {}
-    for parameters in [rope, *(value for value in rope.values() if isinstance(value, dict))]:
-        if parameters.get("rope_type") in ("dynamic", "longrope"):
-            steady = parameters.get("original_max_position_embeddings", config.max_position_embeddings)
-            if longest_sequence > steady:
-                return f"its position encoding changes with a sequence's length, past {steady:,} tokens"
-    return None
+    return None if model.is_backend_compatible() else "its attention cannot be replaced"
 
 
 @torch.no_grad()

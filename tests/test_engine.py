@@ -1,0 +1,263 @@
+"""Generation, against the library's own `generate` and forward pass."""
+
+import asyncio
+import itertools
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import tiny
+from covey.errors import RunError
+from covey.kernels.decode_attention import PAGE_SIZE
+from covey.text.attention import use_our_attention
+from covey.text.engine.engine import Engine
+from covey.text.engine.paged import Capacity, PagedGenerator
+from covey.text.engine.plain import Batching, PlainGenerator
+from covey.text.engine.requests import Request, Response
+from covey.text.engine.scheduler import SCRATCH_PAGE, Scheduler, least_pages
+from covey.text.parity import vocabulary_of
+from covey.text.samples import Ending
+from covey.training.weights import twin
+from covey.types import Weights
+
+SIZE = len(tiny.WORDS)
+PROMPTS = [torch.randint(8, SIZE, (n,), generator=torch.Generator().manual_seed(n)).tolist() for n in (1, 16, 23, 40)]
+ENDS = frozenset({tiny.END, tiny.OTHER_END})
+
+
+def paged(model, **capacity):
+    capacity = Capacity(**{"longest_sequence": 80, "max_sequences": 16, **capacity})
+    return Engine(PagedGenerator(use_our_attention(twin(model)), vocabulary_of(model.config, SIZE), capacity))
+
+
+def plain(model, batching=Batching.PADDED):
+    return Engine(PlainGenerator(twin(model), SIZE, 5, batching))
+
+
+def run(engine, requests):
+    async def generate():
+        return await asyncio.gather(*map(engine.generate, requests))
+
+    return [response for responses in asyncio.run(generate()) for response in responses]
+
+
+def requests(max_tokens=40, **options):
+    return [Request(p, range(10 * i, 10 * i + 3), max_tokens, ENDS, **options) for i, p in enumerate(PROMPTS)]
+
+
+def tokens(responses):
+    return [response.tokens for response in responses]
+
+
+def library_greedy(model, prompt, max_tokens):
+    output = model.generate(
+        torch.tensor([prompt], device=model.device),
+        max_new_tokens=max_tokens,
+        do_sample=False,
+        eos_token_id=list(ENDS),
+        suppress_tokens=list(range(SIZE, model.config.vocab_size)),
+    )
+    return output[0, len(prompt) :].tolist()
+
+
+def assert_logprobs_are_the_librarys(model, responses, temperature=1.0):
+    for response in responses:
+        expected = tiny.library_logprobs(model, response.request.prompt_ids, response.tokens, temperature)
+        torch.testing.assert_close(torch.tensor(response.logprobs), expected.cpu(), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("build", [paged, plain])
+@pytest.mark.parametrize("family", tiny.FAST_FAMILIES)
+def test_greedy_output_equals_generate(family, build):
+    model = tiny.make_model(family)
+    responses = run(build(model), requests(temperature=0))
+    assert tokens(responses) == [output for p in PROMPTS for output in [library_greedy(model, p, 40)] * 3]
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma2"])
+def test_triton_kernels_sample_what_torch_kernels_do(family, request):
+    model, options = tiny.make_model(family), {"max_tokens": 6, "temperature": 0.8, "top_p": 0.9}
+    expected = run(paged(model), requests(**options)[2:])
+    model.to(request.getfixturevalue("triton_device"))
+    responses = run(paged(model, burst=4), requests(**options)[2:])
+    assert tokens(responses) == tokens(expected)
+    assert_logprobs_are_the_librarys(model, responses, 0.8)
+
+
+@pytest.mark.parametrize("options", [{}, {"temperature": 0.7, "top_k": 10, "top_p": 0.8}])
+def test_sampled_frequencies_match_the_models_distribution(options):
+    """Over pairs of tokens, so that both the prompt's pass and a decoding step are tested."""
+    model, prompt, draws = tiny.make_model(initializer_range=0.5), PROMPTS[2], 20_000
+    responses = run(paged(model, max_sequences=2000), [Request(prompt, range(draws), 2, **options)])
+
+    from transformers import TopKLogitsWarper, TopPLogitsWarper
+
+    with torch.no_grad():
+        logits = model(torch.tensor([[*prompt, first] for first in range(SIZE)])).logits[:, -2:, :SIZE]
+    logits = logits.flatten(0, 1) / options.get("temperature", 1)
+    if options:
+        logits = TopPLogitsWarper(options["top_p"])(None, TopKLogitsWarper(options["top_k"])(None, logits))
+    first, second = logits.softmax(-1).view(SIZE, 2, SIZE).unbind(1)
+    expected = (first[0][:, None] * second).flatten() * draws
+    counts = torch.tensor([a * SIZE + b for a, b in tokens(responses)]).bincount(minlength=SIZE**2)
+
+    assert counts[expected == 0].sum() == 0
+    common = expected >= 10
+    cells = [(counts[common], expected[common]), (counts[~common].sum()[None], expected[~common].sum()[None] + 1e-9)]
+    chi_squared, freedom = sum(((seen - due) ** 2 / due).sum() for seen, due in cells), common.sum()
+    assert freedom >= 5
+    assert chi_squared < freedom + 4 * (2 * freedom) ** 0.5
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda model: paged(model, burst=8),
+        lambda model: paged(model, max_sequences=2, max_fill_tokens=1),
+        lambda model: paged(model, cache_tokens=1),  # room for a single response
+        lambda model: paged(model, cache_tokens=200, burst=5),
+        *(lambda model, batching=batching: plain(model, batching) for batching in Batching),
+    ],
+)
+def test_samples_do_not_depend_on_batching_cache_size_or_path(build):
+    model = tiny.make_model("mistral")
+    expected = run(paged(model), requests(temperature=0.7))
+    responses = run(build(model), requests(temperature=0.7))
+    assert len({len(response.tokens) for response in expected}) > 3
+    assert tokens(responses) == tokens(expected)
+    assert_logprobs_are_the_librarys(model, responses, 0.7)
+
+
+def watch_fills(engine):
+    filled, fill = [], engine.generator.runner.fill
+    engine.generator.runner.fill = lambda prefixes: filled.extend(p.tokens for p in prefixes) or fill(prefixes)
+    return filled
+
+
+def test_a_groups_prompt_is_filled_once():
+    engine = paged(tiny.make_model())
+    filled = watch_fills(engine)
+    assert len(run(engine, requests())) == 12
+    assert filled == PROMPTS
+
+
+def test_a_full_cache_recomputes_responses_and_frees_every_page():
+    engine = paged(tiny.make_model("mistral"), cache_tokens=200)
+    filled = watch_fills(engine)
+    responses = run(engine, requests(temperature=0.7))
+    assert any(prefix not in PROMPTS for prefix in filled)
+    assert all(response.ending in (Ending.END_TOKEN, Ending.LENGTH) for response in responses)
+    assert sorted(engine.generator.scheduler.free_pages) == list(range(1, 13))
+
+
+@given(
+    groups=st.lists(st.tuples(st.integers(1, 50), st.lists(st.integers(1, 60), min_size=1, max_size=5)), max_size=6),
+    spare_pages=st.integers(0, 12),
+    max_sequences=st.integers(1, 8),
+    burst=st.integers(1, 20),
+)
+def test_the_scheduler_finishes_everything_and_never_lends_a_page_twice(groups, spare_pages, max_sequences, burst):
+    num_pages = least_pages(110) + spare_pages
+    scheduler, everyone = Scheduler(num_pages, max_sequences, max_fill_tokens=64), []
+    for prompt_length, lengths in groups:
+        request = Request([1] * prompt_length, lengths, 60, frozenset({0}))
+        everyone.append([Response(request, key=length) for length in lengths])  # its key says when it will end
+        scheduler.add(everyone[-1])
+
+    while not all(response.ending for response in itertools.chain(*everyone)):
+        if prefixes := scheduler.admit():
+            stepping, steps = [response for prefix in prefixes for response in prefix.readers], 1
+        else:
+            stepping, steps = [entry.response for entry in scheduler.reserve(burst)], burst
+            for entry in scheduler.running:
+                written = len(entry.response) - 1 + min(burst, entry.response.remaining) - len(entry.prefix.tokens)
+                assert (len(entry.pages) - len(entry.prefix.pages)) * PAGE_SIZE >= written
+        assert 0 < len(scheduler.running) <= max_sequences
+        shared = [page for prefix in {entry.prefix for entry in scheduler.running} for page in prefix.pages]
+        own = [page for entry in scheduler.running for page in entry.pages[len(entry.prefix.pages) :]]
+        assert sorted([SCRATCH_PAGE, *shared, *own, *scheduler.free_pages]) == list(range(num_pages))
+        for response in stepping:
+            drawn = [int(len(response.tokens) + step + 1 != response.key) for step in range(steps)]
+            response.extend(drawn, [0.0] * steps, version=0)
+        scheduler.retire()
+
+    assert [[len(response.tokens) for response in group] for group in everyone] == [lengths for _, lengths in groups]
+    assert len(scheduler.free_pages) == num_pages - 1
+
+
+@pytest.mark.parametrize("build", [paged, plain])
+def test_requests_come_and_go_while_others_run(build):
+    model = tiny.make_model()
+    staying, leaving, late = (Request(prompt, [1, 2], 40) for prompt in PROMPTS[1:])
+    expected, engine = run(paged(model), [staying, late]), build(model)
+
+    async def overlap():
+        tasks = [asyncio.create_task(engine.generate(request)) for request in (staying, leaving)]
+        for _ in range(5):
+            await asyncio.sleep(0)
+        tasks[1].cancel()
+        return await asyncio.gather(*tasks, engine.generate(late), return_exceptions=True)
+
+    first, cancelled, last = asyncio.run(overlap())
+    assert isinstance(cancelled, asyncio.CancelledError)
+    assert tokens(first + last) == tokens(expected)
+    engine.release()
+
+
+def test_d5_no_id_beyond_the_tokenizer_is_sampled():
+    model = tiny.make_model()
+    responses = run(paged(model), [Request(PROMPTS[1], range(25), 40, temperature=2.0)])
+    drawn = list(itertools.chain(*tokens(responses)))
+    assert len(drawn) == 1000
+    assert 90 < max(drawn) < 100
+    assert tiny.make_tokenizer().decode(drawn)
+    assert_logprobs_are_the_librarys(model, responses, 2.0)
+
+
+@pytest.mark.parametrize("release", [False, True])
+@pytest.mark.parametrize("build", [paged, plain])
+def test_n4_loaded_weights_are_used_at_once(build, release):
+    engine, other = build(tiny.make_model()), tiny.make_model(seed=1)
+    (before,) = run(engine, [Request(PROMPTS[2], [0], 12, ENDS, temperature=0)])
+    if release:
+        engine.release()
+    engine.load(Weights(3, other.named_parameters()))
+    (after,) = run(engine, [Request(PROMPTS[2], [0], 12, ENDS, temperature=0)])
+    assert before.tokens != after.tokens == library_greedy(other, PROMPTS[2], 12)
+    assert (set(before.versions), set(after.versions)) == ({0}, {3})
+
+
+def test_n4_a_transfer_that_leaves_a_tensor_unmatched_names_it():
+    model = tiny.make_model()
+    engine, tensors = paged(model), dict(model.named_parameters())
+    with pytest.raises(RunError, match=r"no place for the trained tensor model\.extra"):
+        engine.load(Weights(1, {**tensors, "model.extra": torch.zeros(1)}.items()))
+    del tensors["model.norm.weight"]
+    with pytest.raises(RunError, match=r"no new value for model\.norm\.weight"):
+        engine.load(Weights(1, tensors.items()))
+
+
+@pytest.mark.parametrize("build", [paged, plain])
+def test_nan_logits_fail_every_request_instead_of_hanging(build):
+    model = tiny.make_model()
+    model.model.norm.weight.data[0] = torch.nan
+    with pytest.raises(RunError, match="not finite"):
+        run(build(model), requests())
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", ["llama", "gemma2"])
+def test_graphs_follow_the_cache_when_it_moves(family):
+    model = tiny.make_model(family)
+    expected = tokens(run(paged(model), requests()))
+    engine = paged(model.cuda(), burst=8, cache_tokens=400)
+    assert engine.generator.runner.record_graphs()
+    squatters = []
+    for _ in range(3):
+        assert tokens(run(engine, requests())) == expected
+        sizes = [cache.slots.shape for cache in engine.generator.runner._caches]
+        engine.release()
+        squatters += [torch.full(size, 7.0, device="cuda") for size in sizes]  # the allocator hands out the same blocks
+    assert all((squatter == 7).all() for squatter in squatters)

@@ -1,0 +1,68 @@
+"""The whole loop on a CUDA device: bf16, compiled layers, graphs and Triton kernels."""
+
+import statistics
+
+import pytest
+import torch
+
+import covey
+import tiny
+
+pytestmark = pytest.mark.gpu
+
+SMALL = {"hidden_size": 256, "intermediate_size": 512, "head_dim": 64, "initializer_range": 0.05}
+ON_GPU = ["system.device=cuda", "sampling.n=8", "algorithm.kl_coef=0.001", "train.prompts_per_update=2"]
+
+
+def train(tmp_path, model, *overrides):
+    recipe = tiny.make_recipe(tmp_path, model.to(torch.bfloat16))
+    recipe["reward"]["function"] = recipe["reward"]["function"].replace(":varied", ":share_of_digits")
+    return list(tiny.read_metrics(covey.train(recipe, [*ON_GPU, *overrides])).values())
+
+
+def assert_learns(steps):
+    rewards = [step["critic/score/mean"] for step in steps]
+    assert statistics.mean(rewards[-3:]) > statistics.mean(rewards[:3]) + 0.4
+    assert max(step["training/rollout_probs_diff_mean"] for step in steps) < 0.01
+
+
+@pytest.mark.parametrize(("family", "recompute"), [("qwen2", False), ("gemma2", True)])
+def test_reward_rises_on_the_compiled_bf16_path(tmp_path, capsys, family, recompute):
+    torch.compiler.reset()
+    compiled_before = torch._dynamo.utils.counters["stats"]["unique_graphs"]
+    model = tiny.make_model(family, **SMALL)
+
+    assert_learns(train(tmp_path, model, "train.steps=25", f"system.recompute={recompute}"))
+
+    output = capsys.readouterr().out
+    assert "in bfloat16, on the fast path" in output
+    assert "Warning" not in output
+    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] > compiled_before
+
+
+def test_reward_rises_on_the_plain_path(tmp_path):
+    assert_learns(train(tmp_path, tiny.make_model("qwen3", **SMALL), "train.steps=25", "system.path=plain"))
+
+
+def test_reward_rises_for_a_mixture_of_experts(tmp_path):
+    model = tiny.make_model("qwen3_moe", **SMALL, num_experts=4, num_experts_per_tok=2, moe_intermediate_size=128)
+    assert_learns(train(tmp_path, model, "train.steps=25", "system.path=fast"))
+
+
+def test_n2_at_a_rate_of_zero_nothing_is_clipped_in_bf16(tmp_path):
+    for step in train(tmp_path, tiny.make_model("qwen3", **SMALL), "optimizer.lr=0"):
+        assert step["actor/pg_clipfrac"] == 0
+        assert abs(step["actor/ppo_kl"]) < 2e-3
+        assert step["actor/kl_loss"] < 2e-4
+
+
+def test_compiled_bf16_gradients_are_close_to_the_plain_fp32_ones(tmp_path):
+    recipe = tiny.make_recipe(tmp_path, tiny.make_model("qwen3", **SMALL).to(torch.bfloat16))
+    moments, groups = [], None
+    for overrides in (["system.device=cuda"], ["system.device=cpu", "system.path=plain"]):
+        with tiny.assembled(recipe, *overrides) as parts:
+            groups = groups or parts.groups()
+            parts.roles.policy.update([groups], step=1)
+            moments.append({name: state.exp_avg.cpu() for name, state in parts.roles.policy.optimizer.state.items()})
+    for name, expected in moments[1].items():
+        assert (moments[0][name] - expected).norm() < 0.05 * expected.norm(), name
