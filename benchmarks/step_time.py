@@ -104,7 +104,8 @@ def summarize(name: str, steps: list[Step]) -> None:
         return
     seconds = [step["seconds"] for step in steps[1:]]
     print(
-        f"{name}: {median(steps, 'seconds'):.2f} s a step ({min(seconds):.2f} to {max(seconds):.2f} over {len(seconds)}); "
+        f"{name}: {median(steps, 'seconds'):.2f} s a step "
+        f"({min(seconds):.2f} to {max(seconds):.2f} over {len(seconds)}); "
         f"{median(steps, 'response_tokens'):,.0f} response tokens; {steps[0]['seconds']:.0f} s to the end of step 1"
     )
     phases = [

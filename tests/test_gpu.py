@@ -7,6 +7,7 @@ import torch
 
 import covey
 import tiny
+from covey.text.parity import fast_path_obstacle, vocabulary_of
 
 pytestmark = pytest.mark.gpu
 
@@ -66,3 +67,10 @@ def test_compiled_bf16_gradients_are_close_to_the_plain_fp32_ones(tmp_path):
             moments.append({name: state.exp_avg.cpu() for name, state in parts.roles.policy.optimizer.state.items()})
     for name, expected in moments[1].items():
         assert (moments[0][name] - expected).norm() < 0.05 * expected.norm(), name
+
+
+def test_tf32_does_not_push_a_model_off_the_fast_path(monkeypatch):
+    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", True)
+    model = tiny.make_model("llama", **{**SMALL, "initializer_range": 0.2}).cuda()
+    assert fast_path_obstacle(model, vocabulary_of(model.config, len(tiny.WORDS))) is None
+    assert torch.backends.cuda.matmul.allow_tf32

@@ -120,8 +120,10 @@ def test_a_checkpoints_own_sampling_defaults_are_not_applied(recipe):
 
 def test_a_length_at_which_the_position_encoding_would_shift_is_refused(tmp_path):
     rope = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [2.0] * 4, "rope_theta": 1e4}
-    recipe = tiny.make_recipe(tmp_path, tiny.make_model("phi3", rope_parameters=rope, original_max_position_embeddings=40))
-    with pytest.raises(covey.UserError, match="may reach 47. The model takes 40"):
+    recipe = tiny.make_recipe(
+        tmp_path, tiny.make_model("phi3", rope_parameters=rope, original_max_position_embeddings=40)
+    )
+    with pytest.raises(covey.UserError, match=r"may reach 47\. The model trains on up to 40"):
         covey.train(recipe)
     run = covey.train(recipe, ["sampling.max_response_length=9", "system.path=fast"])
     assert tiny.read_metrics(run)[2]["training/rollout_probs_diff_max"] < 1e-5

@@ -9,11 +9,11 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from covey.errors import RunError, UserError
+from covey.version import __version__
 
 if TYPE_CHECKING:
     from pathlib import Path
 
-__version__ = "0.1.0"
 __all__ = ["RunError", "UserError", "__version__", "train"]
 
 

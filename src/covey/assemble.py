@@ -78,7 +78,7 @@ def _check_lengths(plan: Plan, context_length: int | None) -> None:
     longest, cache_tokens = plan.longest_sequence, plan.recipe.system.cache_tokens
     need = f"The longest prompt has {plan.longest_prompt:,} tokens, so with its response it may reach {longest:,}"
     if context_length and longest > context_length:
-        raise UserError(f"{need}. The model takes {context_length:,}. Lower sampling.max_response_length.")
+        raise UserError(f"{need}. The model trains on up to {context_length:,}. Lower sampling.max_response_length.")
     if cache_tokens and longest > cache_tokens:
         raise UserError(f"{need}. system.cache_tokens is only {cache_tokens:,}; raise it.")
 

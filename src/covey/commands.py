@@ -41,9 +41,10 @@ def train(recipe: Recipe, reward: Callable[..., Any] | None = None) -> Path:
                 journal = Journal(recipe, folder, console, on_step)
                 loop.train(preparation.plan, roles, buffer, journal)
         except torch.OutOfMemoryError as error:
+            amounts = ". ".join(str(error).split(". ")[:3])
             raise RunError(
-                f"{'. '.join(str(error).split('. ')[:3])}. Lower system.micro_batch_tokens or set system.recompute=true "
-                "if this was in an update; lower system.cache_tokens or system.max_sequences if it was in sampling."
+                f"{amounts}. If this was in an update, lower system.micro_batch_tokens or set system.recompute=true. "
+                "If it was in sampling, lower system.cache_tokens or system.max_sequences."
             ) from error
         if recipe.run.save_model:
             _save(roles.policy, folder.model_path)

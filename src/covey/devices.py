@@ -1,6 +1,7 @@
 """The only file that tells kinds of device apart."""
 
 import sys
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from importlib.util import find_spec
@@ -72,6 +73,19 @@ def peak_memory(device: torch.device) -> int:
     return torch.cuda.max_memory_allocated(device) if is_accelerator(device) else psutil.Process().memory_info().rss
 
 
+@contextmanager
+def exact_float32() -> Iterator[None]:
+    """No rounding to tf32, which cuDNN does by default, and matrix products do in NVIDIA's containers."""
+    matmul = torch.backends.cuda.matmul
+    rounded = matmul.fp32_precision == "tf32"
+    matmul.allow_tf32 = False
+    try:
+        with torch.backends.cudnn.flags(enabled=False):
+            yield
+    finally:
+        matmul.allow_tf32 = rounded
+
+
 def attention_for_changing_shapes() -> AbstractContextManager[None]:
     """Keeps torch's attention off cuDNN, which makes a new plan, slowly, for every length that it meets."""
     return sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
@@ -94,11 +108,13 @@ def can_record(step: Callable[[], None], device: torch.device) -> bool:
 @contextmanager
 def _forbid_waiting() -> Iterator[None]:
     before = torch.cuda.get_sync_debug_mode()
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        yield
-    finally:
-        torch.cuda.set_sync_debug_mode(before)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Synchronization debug mode is a prototype")
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            yield
+        finally:
+            torch.cuda.set_sync_debug_mode(before)
 
 
 class Recorder:

@@ -13,15 +13,28 @@ def compute_score(data_source: str, solution_str: str, ground_truth: Any, gsm8k_
     # A table with a gap in its column of answers stores 72 as 72.0.
     is_whole = isinstance(ground_truth, float) and ground_truth.is_integer()
     truth = str(int(ground_truth) if is_whole else ground_truth)
-    if data_source == "openai/gsm8k" and gsm8k_rule == "strict":
-        marked = re.findall(r"#### (-?[0-9.,]+)", solution_str[-300:])
-        answer = marked[-1].replace(",", "") if marked else None
-        correct = answer == truth
+    answer: object
+    expected: object
+    if data_source == "covey/lookup":
+        answer, expected = _only_number(solution_str), truth
+    elif gsm8k_rule == "strict":
+        answer, expected = _marked_answer(solution_str), truth
     else:
-        number = _final_number(solution_str)
-        answer = None if number is None else str(number)
-        correct = number is not None and number == _final_number(truth)
-    return {"score": float(correct), "acc": float(correct), "no_answer": float(answer is None)}
+        answer, expected = _final_number(solution_str), _final_number(truth)
+    correct = float(answer is not None and answer == expected)
+    return {"score": correct, "acc": correct, "no_answer": float(answer is None)}
+
+
+def _only_number(text: str) -> str | None:
+    """A reply that lists several numbers has not answered."""
+    numbers = re.findall(r"\d+", text)
+    return numbers[0] if len(numbers) == 1 else None
+
+
+def _marked_answer(text: str) -> str | None:
+    """verl's rule, which is compared as text: `72.` is not `72`."""
+    marked = re.findall(r"#### (-?[0-9.,]+)", text[-300:])
+    return marked[-1].replace(",", "") if marked else None
 
 
 def _final_number(text: str) -> Decimal | None:

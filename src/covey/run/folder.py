@@ -11,11 +11,11 @@ from typing import Any, Self
 
 import yaml
 
-import covey
 from covey.errors import UserError
 from covey.recipe import Recipe
 from covey.recipe.settings import RunSettings
 from covey.types import Group, T
+from covey.version import __version__
 
 _RESULTS = ("metrics.jsonl", "samples", "validation", "model")
 
@@ -87,7 +87,7 @@ def _claim_new(parent: Path, name: str) -> Path:
 def _resolved(recipe: Recipe, path: Path) -> str:
     settings = json.loads(json.dumps(recipe.model_dump(), default=repr))  # options given in Python may be any object
     settings["run"]["dir"] = str(path)
-    settings["versions"] = {"covey": covey.__version__, "python": platform.python_version()}
+    settings["versions"] = {"covey": __version__, "python": platform.python_version()}
     for package in ("torch", "transformers", "tokenizers", "triton"):
         try:
             settings["versions"][package] = version(package)

@@ -38,7 +38,8 @@ class PackedModel(nn.Module):
 
     def forward(self, samples: Sequence[TextSample]) -> TokenScores:
         """The scores of the responses' tokens, each [samples, longest response], with zeros for padding."""
-        ids, positions, segments, predictors = [], [], [], []
+        ids, positions, predictors = [], [], []
+        segments: list[Segment] = []
         num_tokens = 0
         for prompt, members in _by_prompt(samples):
             prompt_segment, prompt_length = len(segments), len(prompt.ids)

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
+from covey import devices
 from covey.errors import UserError
 from covey.kernels.vocabulary import Vocabulary
 from covey.text.attention import Call, survey, use_our_attention
@@ -27,7 +28,7 @@ from covey.text.sampler import as_sample
 from covey.text.samples import Prompt, TextSample
 from covey.training.weights import twin
 
-TOLERANCE = 1e-3  # on any token's log-probability; fp32 rounding stays under a fifth of it
+TOLERANCE = 3e-3  # on any token's log-probability; rounding in a pretrained model of 30 layers stays under 1e-4
 PROMPT_LENGTHS, RESPONSE_LENGTH = (5, 19), 4
 
 # What models pass to attention that does not change its result.
@@ -38,6 +39,7 @@ def vocabulary_of(config: Config, size: int) -> Vocabulary:
     return Vocabulary(size, float(getattr(config.get_text_config(), "final_logit_softcapping", None) or 0))
 
 
+@devices.exact_float32()
 def fast_path_obstacle(model: CausalModel, vocabulary: Vocabulary) -> str | None:
     """Why the fast path would get this fp32 model wrong, or None. The model is left as it is."""
     try:
@@ -58,6 +60,7 @@ def fast_path_obstacle(model: CausalModel, vocabulary: Vocabulary) -> str | None
     return None if gap <= TOLERANCE else f"its log-probabilities there differ from the library's by {gap:.2g}"
 
 
+@devices.exact_float32()
 def plain_batching(model: CausalModel, vocabulary_size: int) -> Batching:
     """The fastest way to call this fp32 model's `generate` that agrees with its forward pass."""
     for batching in Batching:

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 
 import torch
+import torch._dynamo
+import torch.fx.experimental._config
 from torch import nn
 
 # Layers of one class share their compiled versions. There are four uses (update, scoring, prompt fill and decoding),
@@ -13,6 +15,10 @@ MOST_COMPILED_VERSIONS = 64
 def compile_layers(layers: Sequence[nn.Module]) -> None:
     """One layer is compiled, on first use and for any number of tokens, and the rest reuse its code."""
     torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, MOST_COMPILED_VERSIONS)
+    # Otherwise two sizes that happen to be equal in the first call are assumed to stay so, and a layer's constants,
+    # such as its epsilon, become inputs that are read on every call.
+    torch.fx.experimental._config.use_duck_shape = False
+    torch._dynamo.config.specialize_float = True
     for layer in layers:
         layer.compile(dynamic=True)
 

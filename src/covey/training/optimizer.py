@@ -36,7 +36,7 @@ class Optimizer:
     def __init__(
         self, parameters: Mapping[str, nn.Parameter], masters: Mapping[str, Tensor], settings: OptimizerSettings
     ) -> None:
-        """Both mappings are by Hugging Face parameter name. All state is allocated now, so step 2 fits if step 1 did."""
+        """Both mappings are by Hugging Face name. All state is allocated now, so step 2 fits if step 1 did."""
         self.parameters = parameters
         self.settings = settings
         self.state = {name: ParameterState.start(masters[name]) for name in parameters}

@@ -1,4 +1,4 @@
-# A small model learns to look a number up and to answer with nothing else. Minutes on two cores.
+# A small model learns to look a number up and to answer with no other. Minutes on two cores.
 seed: 0
 model:
   path: HuggingFaceTB/SmolLM2-135M-Instruct

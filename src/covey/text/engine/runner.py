@@ -137,7 +137,9 @@ class Runner:
             response = entry.response
             depth = len(response) - 1
             numbers.append((response.tokens[-1], depth, depth + response.remaining - 1, len(entry.prefix.tokens)))
-        tokens, depths, last_depths, prefix_lengths = torch.from_numpy(np.array(numbers).T.copy())
+        tokens, depths, last_depths, prefix_lengths = (
+            torch.from_numpy(column.copy()) for column in np.array(numbers).T
+        )
         controls = controls_of([entry.response for entry in running])
         return _Batch(tokens, depths, last_depths, prefix_lengths, torch.from_numpy(pages), *controls)
 

@@ -1,0 +1,45 @@
+"""Prints `docs/settings.md`."""
+
+import json
+import sys
+from itertools import groupby
+from typing import Literal, get_args, get_origin
+
+from pydantic.fields import FieldInfo
+
+from covey.recipe.loading import every_setting
+
+_INTRODUCTION = """\
+# Settings
+
+A recipe is a YAML file that lists the settings that differ from these defaults. On the command line, `key=value`
+changes one: `covey train gsm8k optimizer.lr=2e-6 'data.val_files=[a.jsonl, b.jsonl]'`. Relative paths count from the
+working directory. The settings under `system` change speed and memory, and the result only by rounding.
+
+`make docs` writes this page from `src/covey/recipe/settings.py`.
+"""
+
+
+def settings_page() -> str:
+    lines = [_INTRODUCTION]
+    for section, settings in groupby(every_setting(), key=lambda setting: setting[0].partition(".")[0]):
+        lines += [f"## {section}", "", "| Setting | Default | Meaning |", "|---|---|---|"]
+        lines += [f"| `{key}` | {_default(field)} | {field.description}{_choices(field)} |" for key, field in settings]
+        lines.append("")
+    return "\n".join(lines)
+
+
+def _default(field: FieldInfo) -> str:
+    if field.is_required():
+        return "required"
+    value = None if field.default_factory else field.default
+    return f"`{value if isinstance(value, str) else json.dumps(value)}`"
+
+
+def _choices(field: FieldInfo) -> str:
+    literals = [kind for kind in (field.annotation, *get_args(field.annotation)) if get_origin(kind) is Literal]
+    return "".join(f" Choices: {', '.join(f'`{choice}`' for choice in get_args(kind))}." for kind in literals)
+
+
+if __name__ == "__main__":
+    sys.stdout.write(settings_page())
