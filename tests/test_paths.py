@@ -7,7 +7,7 @@ import transformers
 import covey
 import tiny
 from covey.text.engine.plain import Batching
-from covey.text.parity import fast_path_obstacle, plain_batching, vocabulary_of
+from covey.text.parity import fast_path_obstacle, plain_path, vocabulary_of
 from covey.types import Column
 
 SIZE = len(tiny.WORDS)
@@ -28,6 +28,8 @@ MODELS = [  # the family, its options, and why it takes the plain path
     ("bloom", {}, "attention cannot be replaced"),
     ("cohere", {}, "changes its logits"),
     ("phi", {}, "not a plain matrix"),
+    ("roberta", {"is_decoder": True}, "a whole forward pass for each token"),  # `generate` shifts its positions
+    ("doge", {}, "a mask of its own"),
 ]
 
 
@@ -87,7 +89,7 @@ def test_a_fault_that_only_the_numbers_show_is_found():
         lambda _module, _inputs, output: output + 0.01 * torch.nn.functional.pad(output, (0, 0, 1, -1))
     )
     assert "log-probabilities there differ" in fast_path_obstacle(model, vocabulary_of(model.config, SIZE))
-    assert plain_batching(model, SIZE) is Batching.UNCACHED
+    assert plain_path(model, SIZE).batching is Batching.UNCACHED
 
 
 def test_a_window_that_attention_is_not_told_of_is_found():
@@ -97,7 +99,7 @@ def test_a_window_that_attention_is_not_told_of_is_found():
 
 
 def test_a_model_that_ignores_left_padding_is_not_padded():
-    assert plain_batching(tiny.make_model("rwkv", attention_hidden_size=32), SIZE) is not Batching.PADDED
+    assert plain_path(tiny.make_model("rwkv", attention_hidden_size=32), SIZE).batching is not Batching.PADDED
 
 
 def test_asking_for_the_fast_path_in_vain_stops_the_run(tmp_path):

@@ -54,7 +54,8 @@ FAST_FAMILIES = {
 def make_model(family="llama", seed=0, **options):
     config = transformers.AutoConfig.for_model(family, **{**SHAPE, **FAST_FAMILIES.get(family, {}), **options})
     torch.manual_seed(seed)
-    attention = {"attn_implementation": "eager"} if family == "gemma2" else {}
+    # The default attention ignores Gemma 2's cap, and lets Doge see ahead in a batch with no padding.
+    attention = {"attn_implementation": "eager"} if family in ("gemma2", "doge") else {}
     return transformers.AutoModelForCausalLM.from_config(config, **attention).eval()
 
 

@@ -25,10 +25,11 @@ from covey.text import models, parity
 from covey.text.attention import use_our_attention
 from covey.text.engine.engine import Engine, Generator
 from covey.text.engine.paged import Capacity, PagedGenerator
-from covey.text.engine.plain import Batching, PlainGenerator
+from covey.text.engine.plain import PlainGenerator
 from covey.text.models import CausalModel
 from covey.text.packed import PackedModel
 from covey.text.padded import PaddedModel
+from covey.text.parity import PlainPath
 from covey.text.policy import MicroBatched, Policy, Reference
 from covey.text.sampler import TextSampler
 from covey.text.samples import TextSample
@@ -98,16 +99,15 @@ def build_roles(preparation: Preparation) -> Roles[TextSample]:
     model = models.load_model(recipe.model, config, dtype).to(device)
     masters = models.exact_weights(model, recipe.model, config)
     vocabulary = parity.vocabulary_of(config, tokenizer.size)
-    plain_batching = _choose_path(preparation, twin(model, masters), vocabulary)
-    is_fast = plain_batching is None
-    path = "fast path" if plain_batching is None else f"plain path, generating {plain_batching.value}"
+    plain = _choose_path(preparation, twin(model, masters), vocabulary)
+    is_fast = plain is None
+    path = "fast path" if plain is None else f"plain path, generating {plain.batching.value}"
     logger.info(f"Training {recipe.model.path} on {devices.describe(device)}, in {str(dtype)[6:]}, on the {path}.")
 
     if not recipe.optimizer.master_weights:
         masters = {name: parameter.detach() for name, parameter in model.named_parameters()}
     export = _exporter(twin(model, masters), tokenizer)
-    if is_fast:
-        use_our_attention(model)
+    model = use_our_attention(model) if plain is None else models.with_attention(model, plain.attention)
     # The sampler's instance shares the policy's storage. The reference's is a copy; its parameters still ask for
     # gradients, which it never computes, so that it can share the policy's compiled layers.
     sampler_model = twin(model)
@@ -115,7 +115,7 @@ def build_roles(preparation: Preparation) -> Roles[TextSample]:
     optimizer = Optimizer(dict(model.named_parameters()), masters, recipe.optimizer)
 
     compiles = is_fast and recipe.system.compile and devices.runs_triton(device)
-    generator = _build_generator(preparation, sampler_model, vocabulary, plain_batching, compiles)
+    generator = _build_generator(preparation, sampler_model, vocabulary, plain, compiles)
     longest = preparation.plan.longest_sequence
     footprint = models.footprint(model, dtype, padded_length=None if is_fast else longest)
     memory_plan = memory.plan_memory(footprint, recipe, device, devices.free_memory(device), longest)
@@ -153,8 +153,8 @@ def _check_memory(preparation: Preparation, device: torch.device, dtype: torch.d
         )
 
 
-def _choose_path(preparation: Preparation, exact_model: CausalModel, vocabulary: Vocabulary) -> Batching | None:
-    """None for the fast path, or else how the plain one is to generate."""
+def _choose_path(preparation: Preparation, exact_model: CausalModel, vocabulary: Vocabulary) -> PlainPath | None:
+    """None for the fast path, or else how to take the plain one."""
     wish = preparation.recipe.system.path
     if wish != "plain":
         obstacle = parity.fast_path_obstacle(exact_model, vocabulary)
@@ -165,22 +165,22 @@ def _choose_path(preparation: Preparation, exact_model: CausalModel, vocabulary:
         logger.warning(f"This model takes the slower plain path, because {obstacle}.")
     if preparation.recipe.system.cache_tokens:
         logger.warning("system.cache_tokens has no effect on the plain path.")
-    return parity.plain_batching(exact_model, vocabulary.size)
+    return parity.plain_path(exact_model, vocabulary.size)
 
 
 def _build_generator(
     preparation: Preparation,
     model: CausalModel,
     vocabulary: Vocabulary,
-    plain_batching: Batching | None,
+    plain: PlainPath | None,
     compiles: bool,
 ) -> Generator:
     settings, plan = preparation.recipe.system, preparation.plan
     on_accelerator = devices.is_accelerator(model.device)
-    default_sequences = 64 if not on_accelerator else 256 if plain_batching else 2048
+    default_sequences = 64 if not on_accelerator else 256 if plain else 2048
     max_sequences = min(settings.max_sequences or default_sequences, plan.most_samples_at_once)
-    if plain_batching:
-        return PlainGenerator(model, vocabulary.size, max_sequences, plain_batching)
+    if plain:
+        return PlainGenerator(model, vocabulary.size, max_sequences, plain.batching)
 
     tuning: dict[str, Any] = {"max_fill_tokens": 16_384, "burst": 8, "memory_share": 0.8} if on_accelerator else {}
     capacity = Capacity(plan.longest_sequence, max_sequences, settings.cache_tokens, **tuning)

@@ -78,7 +78,7 @@ def torch_packed_attention(
         outputs.append(
             masked_attention(queries[index][None], seen_keys[None], seen_values[None], visible, scale, softcap)
         )
-    return torch.cat(outputs, dim=2)[0].transpose(0, 1)
+    return torch.cat(outputs, dim=2)[0].transpose(0, 1).contiguous()
 
 
 def is_visible(distance: Tensor, window: int) -> Tensor:

@@ -83,6 +83,12 @@ def caps_attention(config: Config) -> bool:
     return bool(getattr(config.get_text_config(), "attn_logit_softcapping", None))
 
 
+def with_attention(model: CausalModel, name: str) -> CausalModel:
+    if model.config._attn_implementation != name:
+        model.set_attn_implementation(name)
+    return model
+
+
 def exact_weights(model: CausalModel, settings: ModelSettings, config: Config) -> dict[str, Tensor]:
     """The parameters in fp32, on the model's device. If loading the model rounded them, they are read again."""
     unrounded = model.dtype in (torch.float32, config.dtype)

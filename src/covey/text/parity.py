@@ -8,10 +8,11 @@ as a window of 4,096 tokens, is read from the way the model is built.
 import asyncio
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from itertools import product
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn.utils.rnn import pad_sequence
 
 from covey import devices
 from covey.errors import UserError
@@ -21,7 +22,7 @@ from covey.text.engine.engine import Engine, Generator
 from covey.text.engine.paged import Capacity, PagedGenerator
 from covey.text.engine.plain import Batching, PlainGenerator
 from covey.text.engine.requests import Request, Response
-from covey.text.models import CausalModel, Config
+from covey.text.models import CausalModel, Config, with_attention
 from covey.text.packed import PackedModel
 from covey.text.padded import PaddedModel
 from covey.text.sampler import as_sample
@@ -60,20 +61,26 @@ def fast_path_obstacle(model: CausalModel, vocabulary: Vocabulary) -> str | None
     return None if gap <= TOLERANCE else f"its log-probabilities there differ from the library's by {gap:.2g}"
 
 
+class PlainPath(NamedTuple):
+    attention: str  # the name of one of the library's own
+    batching: Batching
+
+
 @devices.exact_float32()
-def plain_batching(model: CausalModel, vocabulary_size: int) -> Batching:
-    """The fastest way to call this fp32 model's `generate` that agrees with its forward pass."""
-    for batching in Batching:
+def plain_path(model: CausalModel, vocabulary_size: int) -> PlainPath:
+    """The fastest way to run this fp32 model through the library on which generating and scoring agree."""
+    for attention, batching in product(dict.fromkeys([model.config._attn_implementation, "eager"]), Batching):
         try:
-            samples, drawn = _generate(PlainGenerator(twin(model), vocabulary_size, 8, batching), vocabulary_size)
-            gap = _gap(model, vocabulary_size, samples, drawn)
+            trial = with_attention(twin(model), attention)
+            samples, drawn = _generate(PlainGenerator(trial, vocabulary_size, 8, batching), vocabulary_size)
+            gap = _gap(trial, vocabulary_size, samples, drawn)
         except torch.OutOfMemoryError:
             raise
         except Exception as error:
-            problem = f"generating from it fails with {_briefly(error)}"
+            problem = f"running it fails with {_briefly(error)}"
             continue
         if gap <= TOLERANCE:
-            return batching
+            return PlainPath(attention, batching)
         problem = f"its log-probability of a token changes by {gap:.2g} with what comes after, so it is not causal"
     raise UserError(f"This {model.config.model_type} model cannot be trained: {problem}. Set model.path to another.")
 
@@ -130,14 +137,15 @@ def _generate(generator: Generator, vocabulary_size: int) -> tuple[list[TextSamp
     with ThreadPoolExecutor(1) as thread:  # in a notebook, this thread has a loop running already
         groups = thread.submit(lambda: asyncio.run(answer())).result()
     samples = [as_sample(prompt, response) for prompt, group in zip(prompts, groups, strict=True) for response in group]
-    logprobs = [torch.tensor(response.logprobs) for group in groups for response in group]
-    return samples, pad_sequence(logprobs, batch_first=True)
+    return samples, torch.tensor([response.logprobs for group in groups for response in group])
 
 
 @torch.no_grad()
 def _gap(model: CausalModel, vocabulary_size: int, samples: Sequence[TextSample], logprobs: Tensor) -> float:
-    expected = PaddedModel(model, vocabulary_size, temperature=1)(samples).logprob.cpu()
-    return (logprobs - expected).abs().max().item()
+    """Against a padded batch and against each sample alone: the library takes short cuts where nothing is padded."""
+    plain = PaddedModel(model, vocabulary_size, temperature=1)
+    together, alone = plain(samples).logprob, torch.cat([plain([sample]).logprob for sample in samples])
+    return torch.stack([(logprobs - expected.cpu()).abs().max() for expected in (together, alone)]).max().item()
 
 
 def _briefly(error: Exception) -> str:

@@ -16,11 +16,11 @@ from covey.text.models import CausalModel
 
 
 class Batching(Enum):
-    """Fastest first. Some models go wrong with left padding, and a few with their own cache."""
+    """Fastest first. Some models go wrong with left padding, and a few in `generate` however it is called."""
 
     PADDED = "in padded batches"
     UNPADDED = "in batches of equal length"
-    UNCACHED = "in batches of equal length, with no cache"
+    UNCACHED = "with a whole forward pass for each token"
 
 
 class PlainGenerator:
@@ -46,6 +46,7 @@ class PlainGenerator:
     def release(self) -> None:
         self._waiting = []
 
+    @torch.no_grad()
     def _generate(self, batch: Sequence[Response], version: int) -> None:
         device, width = self.model.device, max(map(len, batch))
         lengths = torch.tensor([len(response) for response in batch], device=device)
@@ -53,22 +54,30 @@ class PlainGenerator:
         controls = Controls(*(column.to(device) for column in controls_of(batch)))
 
         def draw(stream: Tensor, logits: Tensor) -> Tensor:
-            """Draw, record, and leave `generate` no other choice."""
-            tokens, logprobs = sample(logits, lengths + (stream.shape[1] - width), controls, self._vocabulary)
+            positions = lengths + (stream.shape[1] - width)
+            tokens, logprobs = sample(logits, positions, controls, self._vocabulary)
             for response, token, logprob in zip(batch, tokens.tolist(), logprobs.tolist(), strict=True):
                 response.extend([token], [logprob], version)
-            return torch.full_like(logits, -torch.inf).scatter_(1, tokens[:, None], 0)
+            return tokens[:, None]
+
+        def leave_no_choice(stream: Tensor, logits: Tensor) -> Tensor:
+            return torch.full_like(logits, -torch.inf).scatter_(1, draw(stream, logits), 0)
 
         def have_ended(*_: Tensor, **__: object) -> Tensor:
             return torch.tensor([response.ending is not None for response in batch], device=device)
 
         with devices.attention_for_changing_shapes():
-            self.model.generate(
-                input_ids=ids,
-                attention_mask=(torch.arange(width, device=device) >= width - lengths[:, None]).long(),
-                max_new_tokens=max(response.remaining for response in batch),
-                use_cache=self._batching is not Batching.UNCACHED,
-                logits_processor=transformers.LogitsProcessorList([draw]),
-                stopping_criteria=transformers.StoppingCriteriaList([have_ended]),
-            )
+            if self._batching is Batching.UNCACHED:
+                while not have_ended().all():
+                    logits = self.model(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False).logits
+                    ids = torch.cat([ids, draw(ids, logits[:, -1])], dim=1)
+            else:
+                self.model.generate(
+                    input_ids=ids,
+                    attention_mask=(torch.arange(width, device=device) >= width - lengths[:, None]).long(),
+                    max_new_tokens=max(response.remaining for response in batch),
+                    use_cache=True,
+                    logits_processor=transformers.LogitsProcessorList([leave_no_choice]),
+                    stopping_criteria=transformers.StoppingCriteriaList([have_ended]),
+                )
         assert all(response.ending for response in batch)
