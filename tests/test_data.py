@@ -59,7 +59,8 @@ def test_every_form_of_a_file_gives_the_same_rows(tmp_path, name, content):
         ("a.jsonl", LINES.encode("latin-1", "replace"), "line 1 is not UTF-8"),
         ("a.jsonl", "\n", "has no rows"),
         ("a.json", '[{"question": "x"}]', "row 1 has no 'prompt'. Its columns are 'question'. Set data.prompt_key"),
-        ("a.jsonl", '{"prompt": " "}', "should be text, or a list"),
+        ("a.jsonl", '{"prompt": " "}', "the prompt is empty"),
+        ("a.jsonl", '{"prompt": [{"role": "user", "content": ""}]}', "the prompt is empty"),
         ("a.jsonl", '{"prompt": [{"role": "user"}]}', "should be text, or a list"),
         ("a.jsonl", '{"prompt": "x", "reward_model": "4"}', "'reward_model' should be an object"),
         ("a.jsonl", '{"prompt": "x", "images": ["a.png"]}', "has images"),
@@ -146,6 +147,14 @@ def test_each_epoch_draws_rows_once_in_an_order_of_its_own(recipe):
 def test_what_cannot_work_is_refused_before_weights_load(recipe, override, message):
     with pytest.raises(covey.UserError, match=message):
         plan_of(recipe, override)
+
+
+def test_a_message_that_the_template_would_drop_is_refused(recipe, tmp_path):
+    (tmp_path / "train.jsonl").write_text('{"prompt": [{"role": "User", "content": "why?"}]}\n' * 4)
+    assert len(plan_of(recipe).train_rows) == 4
+    picky = "<s>{% for m in messages if m.role == 'user' %}{{ m.content }}{% endfor %}"
+    with pytest.raises(covey.UserError, match="line 1: the chat template leaves out the message whose role is 'User'"):
+        plan_of(recipe, f"model.chat_template={picky}")
 
 
 def test_the_lookup_tasks_validation_problems_are_unseen():

@@ -65,12 +65,14 @@ def _parse(place: str, record: dict[str, Any], prompt_key: str) -> Row:
             "Set data.prompt_key to the one with the prompt."
         )
     prompt = record[prompt_key]
-    messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) and prompt.strip() else prompt
+    messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
     if not (isinstance(messages, list) and messages and all(map(_is_message, messages))):
         raise UserError(
             f'{place}: {prompt_key!r} should be text, or a list like [{{"role": "user", "content": "..."}}], '
             f"but is {prompt!r:.80}."
         )
+    if not any(str(message.get("content") or "").strip() for message in messages):
+        raise UserError(f"{place}: the prompt is empty. Fill it in, or remove the row.")
     if any(record.get(column) for column in ("images", "videos")):
         raise UserError(f"{place} has images or videos. covey trains on text alone; remove that column to go on.")
     for column, example in (("reward_model", '{"ground_truth": "42"}'), ("extra_info", '{"level": 3}')):

@@ -118,7 +118,7 @@ def _assign(tree: dict[str, Any], key: str, value: Any) -> None:
         return
     if key in _SECTIONS:
         example = next(setting for setting in _SETTINGS if setting.startswith(f"{key}."))
-        raise UserError(f"{key} is a section, not a setting. Did you mean {example}?")
+        raise UserError(f"{key} is a section, not a setting, but was given {value!r:.60}. Did you mean {example}?")
     *parents, name = key.split(".")
     if ".".join(key.split(".")[:2]) not in _SETTINGS:
         raise UserError(f"There is no setting {key}. {_suggest(key)}")

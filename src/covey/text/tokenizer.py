@@ -12,6 +12,7 @@ from covey.text.models import Config, loading, location
 from covey.types import Row
 
 _BATCH_SIZE = 1024
+_USUAL_ROLES = ("system", "user", "assistant", "tool")
 
 
 class Tokenizer:
@@ -71,6 +72,12 @@ class Tokenizer:
             raise UserError(
                 f"{row.place}: the chat template failed on this prompt: {error}. Fix the row, or model.chat_template."
             ) from error
+        for message in row.messages:  # many templates pass over a role that they do not know
+            if message["role"] not in _USUAL_ROLES and str(message.get("content")).strip() not in text:
+                raise UserError(
+                    f"{row.place}: the chat template leaves out the message whose role is {message['role']!r}. "
+                    f"Use one of {', '.join(_USUAL_ROLES)}."
+                )
         return text
 
 
