@@ -29,13 +29,16 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--prompts", type=int, default=128, help="in each step; a multiple of 4")
     parser.add_argument("--max-response-length", type=int, default=1024)
     parser.add_argument("--steps", type=int, default=8, help="the first warms up, and is not counted")
-    parser.add_argument("--trl", nargs="*", choices=trl_peer.SETTINGS, help="time TRL too, at all or some settings")
+    parser.add_argument("--trl", action="store_true", help="time TRL too; it needs the `bench` extra")
+    parser.add_argument("--trl-settings", action="append", choices=trl_peer.SETTINGS, help="by default, all of them")
     parser.add_argument("--trl-steps", type=int, default=3)
     parser.add_argument("--timeout", type=float, default=1200, help="seconds for each process")
-    parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="passed to covey")
+    parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="covey settings under `system`")
     arguments = parser.parse_args()
     if arguments.prompts % workload.MINIBATCHES or min(arguments.steps, arguments.trl_steps) < 2:
         parser.error("--prompts must be a multiple of 4, and each run needs at least 2 steps")
+    if not all(override.startswith("system.") for override in arguments.overrides):
+        parser.error("only settings under `system` may be changed: the others would change the work")
     return arguments
 
 
@@ -71,6 +74,7 @@ def watch(name: str, command: list[object], arguments: argparse.Namespace) -> li
     previous = time.perf_counter()
     with subprocess.Popen([sys.executable, *map(str, command)], stdout=subprocess.PIPE, text=True) as process:
         alarm = threading.Timer(arguments.timeout, process.kill)
+        alarm.daemon = True
         alarm.start()
         for line in process.stdout:
             now = time.perf_counter()
@@ -127,9 +131,11 @@ def main() -> None:
         writer = multiprocessing.Process(target=write_work, args=(folder, arguments))
         writer.start()
         writer.join()
+        if writer.exitcode:
+            sys.exit("Could not write the workload.")
         command = ["-m", "covey", "train", folder / "recipe.yaml", *arguments.overrides]
         results = {"covey": watch("covey", command, arguments)}
-        for settings in [] if arguments.trl is None else arguments.trl or trl_peer.SETTINGS:
+        for settings in (arguments.trl_settings or trl_peer.SETTINGS) if arguments.trl else []:
             sizes = arguments.prompts, arguments.trl_steps, arguments.max_response_length
             name = f"TRL ({settings})"
             results[name] = watch(name, [HERE / "trl_peer.py", folder, settings, *sizes], arguments)
@@ -139,8 +145,13 @@ def main() -> None:
         summarize(name, steps)
     if len(results["covey"]) < arguments.steps:
         sys.exit(1)
-    if peers := [median(steps, "seconds") for name, steps in results.items() if name != "covey" and len(steps) > 1]:
-        print(f"covey is {min(peers) / median(results['covey'], 'seconds'):.1f} times as fast as TRL at its best.")
+    ours = results.pop("covey")
+    if peers := {name: steps for name, steps in results.items() if len(steps) > 1}:
+        name, best = min(peers.items(), key=lambda peer: median(peer[1], "seconds"))
+        if abs(median(best, "response_tokens") / median(ours, "response_tokens") - 1) > 0.1:
+            print("The token counts differ by over 10%, so the times cannot be compared. Use more prompts or steps.")
+        else:
+            print(f"covey is {median(best, 'seconds') / median(ours, 'seconds'):.1f} times as fast as {name}.")
 
 
 if __name__ == "__main__":

@@ -2,7 +2,7 @@
 
 The peer gets every advantage that does not change the work: weights, gradients and moments all in bf16, where covey
 keeps fp32 masters; Liger's kernels; no recomputation; no logging, dumping or saving; and no cuDNN attention, which
-makes a new plan for every length.
+makes a new plan for every length. It generates with vLLM too, if that is installed.
 """
 
 import argparse
@@ -27,6 +27,8 @@ SETTINGS: dict[str, dict[str, Any]] = {
         max_memory_percent=0.3, use_cuda_graph=True, max_batch_tokens=2048, max_requests_per_batch=128
     ),
 }
+if find_spec("vllm"):
+    SETTINGS["vllm"] = {"use_vllm": True, "vllm_mode": "colocate"}
 LARGEST_MICRO_BATCH = 40  # sequences. TRL pads each to the step's longest, and twice as many do not fit in 80 GB
 
 
@@ -62,7 +64,7 @@ def main() -> None:
         bf16=on_gpu,
         use_cpu=not on_gpu,
         model_init_kwargs={"dtype": "bfloat16" if on_gpu else "float32"},
-        use_liger_kernel=on_gpu and find_spec("liger_kernel") is not None,
+        use_liger_kernel=on_gpu,
         gradient_checkpointing=False,
         logging_strategy="no",
         save_strategy="no",

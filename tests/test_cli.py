@@ -100,6 +100,7 @@ def test_an_interrupted_run_exits_128_plus_the_signal_and_leaves_no_process(reci
     assert (process.returncode, errors) == (128 + number, "")
     assert [worker.is_running() for worker in workers] == [False]
     assert len(tiny.read_metrics(tmp_path / "run")) >= 2
+    assert (tmp_path / "run" / "model-unfinished" / "model.safetensors").exists()
 
 
 def test_users_text_stays_text_on_the_console(capsys):

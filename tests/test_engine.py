@@ -130,6 +130,18 @@ def test_samples_do_not_depend_on_batching_cache_size_or_path(build):
     assert_logprobs_are_the_librarys(model, responses, 0.7)
 
 
+def test_the_plain_generator_halves_a_batch_that_outgrows_the_memory():
+    model = tiny.make_model("mistral")
+    expected, engine, calls = run(paged(model), requests()), plain(model), itertools.count()
+
+    def run_out(_module, inputs):
+        if next(calls) > 5 and len(inputs[0]) > 2:
+            raise torch.OutOfMemoryError
+
+    engine.generator.model.lm_head.register_forward_pre_hook(run_out)
+    assert tokens(run(engine, requests())) == tokens(expected)
+
+
 def watch_fills(engine):
     filled, fill = [], engine.generator.runner.fill
     engine.generator.runner.fill = lambda prefixes: filled.extend(p.tokens for p in prefixes) or fill(prefixes)

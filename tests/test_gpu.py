@@ -24,7 +24,7 @@ def train(tmp_path, model, *overrides):
 def assert_learns(steps):
     rewards = [step["critic/score/mean"] for step in steps]
     assert statistics.mean(rewards[-3:]) > statistics.mean(rewards[:3]) + 0.4
-    assert max(step["training/rollout_probs_diff_mean"] for step in steps) < 0.01
+    assert max(step["rollout_corr/k3_kl"] for step in steps) < 3e-3
 
 
 @pytest.mark.parametrize(("family", "recompute"), [("qwen2", False), ("gemma2", True)])
@@ -41,8 +41,10 @@ def test_reward_rises_on_the_compiled_bf16_path(tmp_path, capsys, family, recomp
     assert torch._dynamo.utils.counters["stats"]["unique_graphs"] > compiled_before
 
 
-def test_reward_rises_on_the_plain_path(tmp_path):
-    assert_learns(train(tmp_path, tiny.make_model("qwen3", **SMALL), "train.steps=25", "system.path=plain"))
+@pytest.mark.parametrize("recompute", [False, True])
+def test_reward_rises_on_the_plain_path(tmp_path, recompute):
+    model = tiny.make_model("qwen3", **SMALL)
+    assert_learns(train(tmp_path, model, "train.steps=25", "system.path=plain", f"system.recompute={recompute}"))
 
 
 def test_reward_rises_for_a_mixture_of_experts(tmp_path):
@@ -72,5 +74,5 @@ def test_compiled_bf16_gradients_are_close_to_the_plain_fp32_ones(tmp_path):
 def test_tf32_does_not_push_a_model_off_the_fast_path(monkeypatch):
     monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", True)
     model = tiny.make_model("llama", **{**SMALL, "initializer_range": 0.2}).cuda()
-    assert fast_path_obstacle(model, vocabulary_of(model.config, len(tiny.WORDS))) is None
+    assert fast_path_obstacle(model, vocabulary_of(model.config, len(tiny.WORDS)), 100) is None
     assert torch.backends.cuda.matmul.allow_tf32

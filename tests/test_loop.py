@@ -205,6 +205,25 @@ def test_r2_a_run_survives_steps_in_which_every_response_is_skipped(recipe, caps
     assert capsys.readouterr().out.count("Such responses are left out") == 1
 
 
+def test_r2_skipping_stops_when_nothing_is_ever_scored(recipe):
+    with pytest.raises(covey.RunError, match=r"No response was scored in 3 steps in a row.*it returned None"):
+        covey.train(recipe, ["reward.on_failure=skip", "train.steps=9"], reward=lambda: None)
+
+
+def test_a_failure_in_the_last_validation_keeps_the_step_and_the_weights(recipe, tmp_path):
+    finished = covey.train(recipe, [f"run.dir={tmp_path / 'finished'}"], reward=lambda solution_str: len(solution_str))
+    recipe["data"]["val_files"] = tiny.write_rows(tmp_path / "val.jsonl", ["x"], data_source="unscorable")
+
+    def reward(solution_str, data_source):
+        return len(solution_str) if data_source == "tiny" else None
+
+    with pytest.raises(covey.RunError, match=r"val\.jsonl"):
+        covey.train(recipe, ["validation.before_training=false"], reward=reward)
+    assert list(tiny.read_metrics(tmp_path / "run")) == [1, 2]
+    saved = (tmp_path / "run" / "model-unfinished" / "model.safetensors").read_bytes()
+    assert saved == (finished / "model" / "model.safetensors").read_bytes()
+
+
 def test_r5_an_aborted_response_is_counted_and_has_no_other_effect(recipe):
     def reward(solution_str):
         return int(solution_str or 5)

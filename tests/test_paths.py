@@ -88,18 +88,44 @@ def test_a_fault_that_only_the_numbers_show_is_found():
     model.model.layers[0].mlp.register_forward_hook(
         lambda _module, _inputs, output: output + 0.01 * torch.nn.functional.pad(output, (0, 0, 1, -1))
     )
-    assert "log-probabilities there differ" in fast_path_obstacle(model, vocabulary_of(model.config, SIZE))
-    assert plain_path(model, SIZE).batching is Batching.UNCACHED
+    assert "log-probabilities there differ" in fast_path_obstacle(model, vocabulary_of(model.config, SIZE), 100)
+    assert plain_path(model, SIZE, 100).batching is Batching.UNCACHED
 
 
-def test_a_window_that_attention_is_not_told_of_is_found():
-    model = tiny.make_model("qwen2", sliding_window=4096)
+def test_a_window_that_attention_is_not_told_of_matters_once_the_run_can_reach_it():
+    model = tiny.make_model("qwen2", sliding_window=60)
     model.model.layers[0].self_attn.sliding_window = None
-    assert "through a mask" in fast_path_obstacle(model, vocabulary_of(model.config, SIZE))
+    assert fast_path_obstacle(model, vocabulary_of(model.config, SIZE), 60) is None
+    assert "differ from the library's" in fast_path_obstacle(model, vocabulary_of(model.config, SIZE), 100)
+
+
+@pytest.mark.parametrize(
+    ("family", "options", "path"),
+    [
+        ("llama", {"sliding_window": 30}, "fast"),  # its forward pass ignores the window,
+        ("llama", {"sliding_window": 30}, "plain"),  # but the cache in `generate` obeys it
+        (
+            "llama4_text",
+            {"attention_chunk_size": 30, "floor_scale": 30, "no_rope_layers": [1, 0], "intermediate_size_mlp": 32},
+            "auto",
+        ),
+    ],
+)
+def test_sampler_and_trainer_agree_past_a_models_spans(tmp_path, family, options, path):
+    recipe = tiny.make_recipe(tmp_path, tiny.make_model(family, **options))
+    run = covey.train(recipe, ["sampling.max_response_length=50", "train.steps=1", f"system.path={path}"])
+    assert tiny.read_metrics(run)[1]["training/rollout_probs_diff_max"] < 1e-5
+
+
+def test_the_plain_path_recomputes_with_the_attention_that_it_ran(recipe):
+    # On some GPUs, torch's own choice differs from ours in just this way.
+    with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+        run = covey.train(recipe, ["system.path=plain", "system.recompute=true"])
+    assert tiny.read_metrics(run)[2]["actor/grad_norm"] > 0
 
 
 def test_a_model_that_ignores_left_padding_is_not_padded():
-    assert plain_path(tiny.make_model("rwkv", attention_hidden_size=32), SIZE).batching is not Batching.PADDED
+    assert plain_path(tiny.make_model("rwkv", attention_hidden_size=32), SIZE, 100).batching is not Batching.PADDED
 
 
 def test_asking_for_the_fast_path_in_vain_stops_the_run(tmp_path):

@@ -19,7 +19,7 @@ import covey
 import tiny
 from covey.recipe.settings import RewardSettings
 from covey.rewards import rules
-from covey.rewards.scorer import FunctionScorer
+from covey.rewards.scorer import FunctionScorer, check_rules_apply
 from covey.types import Failure, Row, Score
 
 ROW = Row("a file, line 1", [], "source", "42", {"level": 3})
@@ -92,6 +92,18 @@ def test_a_function_gets_the_arguments_that_it_asks_for():
     assert values(score_all(lambda **arguments: len(arguments), [""])) == [4]
 
 
+def test_options_may_be_functions():
+    assert values(
+        score_all(lambda solution_str, rate: rate(solution_str), ["ab"], options={"rate": lambda s: len(s)})
+    ) == [2]
+
+
+@pytest.mark.parametrize("truth", [None, "", "1,250", "72 apples", ["72"]])
+def test_a_truth_that_the_rule_could_never_match_is_refused(truth):
+    with pytest.raises(covey.UserError, match="line 1: no response could be right"):
+        check_rules_apply([Row("line 1", [], "openai/gsm8k", truth, {})], "strict")
+
+
 def test_a_plain_function_may_run_its_own_event_loop_or_return_a_coroutine():
     assert values(score_all(lambda: asyncio.run(asyncio.sleep(0, 1)), [""])) == [1]
     assert values(score_all(lambda: asyncio.sleep(0, 2), [""])) == [2]
@@ -119,6 +131,7 @@ def test_an_async_functions_calls_overlap():
         (lambda: "1", "it returned '1'"),
         (lambda: {"acc": 1}, "'score'"),
         (lambda: {"score": math.inf}, "'score'"),
+        (lambda: {"score": 1, "acc": math.nan}, "NaN under 'acc'"),
         (lambda: os._exit(3), "ended with status 3"),
     ],
 )
@@ -154,6 +167,7 @@ def test_r2_server_errors_get_a_bounded_number_of_retries(num_errors, expected):
     assert expected or "503" in results[0].cause
 
 
+@pytest.mark.timeout(15)
 @pytest.mark.parametrize("is_async", [False, True])
 def test_r3_a_stuck_call_is_ended_and_harms_no_other(tmp_path, is_async):
     def plain(solution_str):
@@ -185,7 +199,7 @@ def test_a_stuck_worker_does_not_outlive_a_killed_run():
         "import time; from covey.rewards.pool import Pool\n"
         "def stuck():\n"
         "    import os; print(os.getpid())\n"
-        "    while True: pass\n"
+        "    import re; re.match('(a+)+b', 'a' * 99)\n"  # never lets go of the interpreter
         "Pool(stuck, {}, 1, 1, 600).submit({}); time.sleep(600)"
     )
     with subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE) as run:

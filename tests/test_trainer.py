@@ -15,6 +15,7 @@ import covey
 import tiny
 from covey.recipe import load_recipe
 from covey.recipe.settings import OptimizerSettings
+from covey.run.alerts import Alerts
 from covey.text import models
 from covey.text.attention import use_our_attention
 from covey.text.packed import PackedModel
@@ -228,10 +229,18 @@ def test_n3_d5_sampler_and_trainer_agree(recipe, top_p, path):
 
 
 def test_n3_the_gap_is_logged_on_every_step_and_warned_of_once(recipe, capsys):
-    steps = tiny.read_metrics(covey.train(recipe, ["system.dtype=bfloat16", "run.max_sampler_gap=1e-7"]))
+    steps = tiny.read_metrics(covey.train(recipe, ["system.dtype=bfloat16", "run.max_sampler_kl=1e-7"]))
     for step in steps.values():
         assert 1e-7 < step["training/rollout_probs_diff_mean"] < step["training/rollout_probs_diff_max"] < 0.1
-    assert capsys.readouterr().out.count("over run.max_sampler_gap") == 1
+    assert capsys.readouterr().out.count("over run.max_sampler_kl") == 1
+
+
+def test_n3_a_trainer_at_another_temperature_sets_off_the_default_warning(recipe, caplog):
+    with tiny.assembled(recipe) as parts:
+        parts.roles.policy.model.model.temperature = 1.3
+        metrics = parts.roles.policy.update([parts.groups()], step=1)
+    Alerts(parts.plan.recipe.run.max_sampler_kl).check_metrics({name: stat.value for name, stat in metrics.items()})
+    assert "The sampler and the trainer disagree" in caplog.text
 
 
 @pytest.mark.parametrize("overrides", [[], ["system.path=plain"], ["system.dtype=bfloat16"]])

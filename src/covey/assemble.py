@@ -61,7 +61,7 @@ def prepare(recipe: Recipe, reward: Callable[..., Any] | None = None) -> Iterato
     has_own_reward = bool(reward or recipe.reward.function)
     dataset = read_dataset(recipe.data, recipe.seed)
     if not has_own_reward:
-        check_rules_apply([*dataset.train, *dataset.validation])
+        check_rules_apply([*dataset.train, *dataset.validation], recipe.reward.gsm8k_rule)
     with closing(FunctionScorer[TextSample](recipe.reward, lambda sample: sample.text, reward)) as scorer:
         config = models.load_config(recipe.model)
         skeleton = models.load_skeleton(recipe.model, copy.deepcopy(config))
@@ -144,20 +144,22 @@ def build_roles(preparation: Preparation) -> Roles[TextSample]:
 
 
 def _check_memory(preparation: Preparation, device: torch.device, dtype: torch.dtype) -> None:
-    needed = memory.resident_bytes(models.footprint(preparation.skeleton, dtype), preparation.recipe, dtype)
+    footprint = models.footprint(preparation.skeleton, dtype)
+    needed = memory.least_bytes(footprint, preparation.recipe, dtype, preparation.plan.longest_sequence)
     if needed > (free := devices.free_memory(device)):
         raise UserError(
-            f"The weights and the optimiser's state need {needed / memory.GIB:.1f} GiB, but only "
-            f"{free / memory.GIB:.1f} GiB is free on the {devices.describe(device)}. Use a smaller model, or set "
+            f"Training this model needs at least {needed / memory.GIB:.1f} GiB, but only {free / memory.GIB:.1f} GiB "
+            f"is free ({devices.describe(device)}). Use a smaller model or shorter responses, or set "
             "algorithm.kl_coef=0 to do without the reference."
         )
 
 
 def _choose_path(preparation: Preparation, exact_model: CausalModel, vocabulary: Vocabulary) -> PlainPath | None:
     """None for the fast path, or else how to take the plain one."""
-    wish = preparation.recipe.system.path
+    wish, longest = preparation.recipe.system.path, preparation.plan.longest_sequence
+    parity.check_kernels(exact_model.device)
     if wish != "plain":
-        obstacle = parity.fast_path_obstacle(exact_model, vocabulary)
+        obstacle = parity.fast_path_obstacle(exact_model, vocabulary, longest)
         if obstacle is None:
             return None
         if wish == "fast":
@@ -165,7 +167,7 @@ def _choose_path(preparation: Preparation, exact_model: CausalModel, vocabulary:
         logger.warning(f"This model takes the slower plain path, because {obstacle}.")
     if preparation.recipe.system.cache_tokens:
         logger.warning("system.cache_tokens has no effect on the plain path.")
-    return parity.plain_path(exact_model, vocabulary.size)
+    return parity.plain_path(exact_model, vocabulary.size, longest)
 
 
 def _build_generator(
@@ -182,7 +184,7 @@ def _build_generator(
     if plain:
         return PlainGenerator(model, vocabulary.size, max_sequences, plain.batching)
 
-    tuning: dict[str, Any] = {"max_fill_tokens": 16_384, "burst": 8, "memory_share": 0.8} if on_accelerator else {}
+    tuning: dict[str, Any] = {"max_fill_tokens": 16_384, "burst": 8, "memory_share": 0.9} if on_accelerator else {}
     capacity = Capacity(plan.longest_sequence, max_sequences, settings.cache_tokens, **tuning)
     generator = PagedGenerator(model, vocabulary, capacity)
     if compiles:

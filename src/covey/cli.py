@@ -75,6 +75,8 @@ def _stop(number: int, _: FrameType | None) -> NoReturn:
 def main() -> None:
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, _stop)
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup
+        signal.signal(signal.SIGHUP, _stop)
     try:
         app(prog_name="covey")
     except (covey.UserError, covey.RunError) as error:

@@ -33,23 +33,33 @@ def train(recipe: Recipe, reward: Callable[..., Any] | None = None) -> Path:
         folder = RunFolder.create(recipe)
         logger.info(f"The run folder is {folder.path}, and the seed is {recipe.seed}.")
         try:
-            roles = assemble.build_roles(preparation)
-            with (
-                closing(Buffer(roles.sampler, roles.scorer, recipe.reward.on_failure == "skip")) as buffer,
-                console.bar("steps", preparation.plan.num_steps) as on_step,
-            ):
-                journal = Journal(recipe, folder, console, on_step)
-                loop.train(preparation.plan, roles, buffer, journal)
+            _run(preparation, folder, console)
         except torch.OutOfMemoryError as error:
             amounts = ". ".join(str(error).split(". ")[:3])
             raise RunError(
                 f"{amounts}. If this was in an update, lower system.micro_batch_tokens or set system.recompute=true. "
                 "If it was in sampling, lower system.cache_tokens or system.max_sequences."
             ) from error
-        if recipe.run.save_model:
-            _save(roles.policy, folder.model_path)
-        journal.summarize()
     return folder.path
+
+
+def _run(preparation: assemble.Preparation, folder: RunFolder, console: Console) -> None:
+    recipe, roles = preparation.recipe, assemble.build_roles(preparation)
+    try:
+        with (
+            closing(Buffer(roles.sampler, roles.scorer, recipe.reward.on_failure == "skip")) as buffer,
+            console.bar("steps", preparation.plan.num_steps) as on_step,
+        ):
+            journal = Journal(recipe, folder, console, on_step)
+            loop.train(preparation.plan, roles, buffer, journal)
+    except (UserError, RunError, torch.OutOfMemoryError, KeyboardInterrupt, SystemExit):
+        weights = roles.policy.weights()
+        if recipe.run.save_model and weights.version and all(tensor.isfinite().all() for _, tensor in weights.tensors):
+            _save(roles.policy, folder.unfinished_model_path)
+        raise
+    if recipe.run.save_model:
+        _save(roles.policy, folder.model_path)
+    journal.summarize()
 
 
 def check(recipe: Recipe) -> None:
@@ -89,4 +99,4 @@ def _save(policy: Learner[Any], path: Path) -> None:
     partial = path.with_suffix(".partial")  # so that a folder with the real name is always whole
     policy.export(partial)
     partial.rename(path)
-    logger.info(f"Saved the trained model to {path}.")
+    logger.info(f"Saved the model to {path}.")

@@ -3,7 +3,7 @@
 import sys
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -45,6 +45,11 @@ def preferred_dtype(device: torch.device) -> torch.dtype:
     return torch.bfloat16 if native_bf16 else torch.float32
 
 
+def current(device: torch.device) -> AbstractContextManager[None]:
+    """Triton launches on the calling thread's current device, which in a new thread is the first."""
+    return torch.cuda.device(device) if is_accelerator(device) else nullcontext()
+
+
 def upload(tensor: Tensor, device: torch.device) -> Tensor:
     """Copy to the device without waiting for the work that is queued there."""
     return tensor.pin_memory().to(device, non_blocking=True) if is_accelerator(device) else tensor
@@ -76,14 +81,14 @@ def peak_memory(device: torch.device) -> int:
 @contextmanager
 def exact_float32() -> Iterator[None]:
     """No rounding to tf32, which cuDNN does by default, and matrix products do in NVIDIA's containers."""
-    matmul = torch.backends.cuda.matmul
-    rounded = matmul.fp32_precision == "tf32"
-    matmul.allow_tf32 = False
+    matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
+    rounded, used_cudnn = matmul.fp32_precision == "tf32", cudnn.enabled
+    # Torch has two spellings of this switch, which must agree. The newer is safe to read, and the older sets both.
+    matmul.allow_tf32, cudnn.enabled = False, False
     try:
-        with torch.backends.cudnn.flags(enabled=False):
-            yield
+        yield
     finally:
-        matmul.allow_tf32 = rounded
+        matmul.allow_tf32, cudnn.enabled = rounded, used_cudnn
 
 
 def attention_for_changing_shapes() -> AbstractContextManager[None]:

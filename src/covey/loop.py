@@ -36,5 +36,7 @@ def train(plan: Plan, roles: Roles[T], buffer: Buffer[T], journal: Journal) -> N
             with timed("update_weights", metrics):
                 roles.sampler.load(roles.policy.weights())
             metrics.append(journal.record_training(step, groups))
-        validate(step, metrics)
-        journal.log(step, merge(metrics))
+        try:
+            validate(step, metrics)
+        finally:
+            journal.log(step, merge(metrics))

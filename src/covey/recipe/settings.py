@@ -184,9 +184,9 @@ class SystemSettings(Section):
     path: Literal["auto", "fast", "plain"] = "auto"
     """`auto` takes the fast path if the model passes the parity check. `fast` stops if it does not."""
     compile: bool = True
-    """On a GPU, compile the model's layers."""
+    """On a GPU and the fast path, compile the model's layers."""
     graphs: bool = True
-    """On a GPU, replay decoding steps as CUDA graphs."""
+    """On a GPU and the fast path, replay decoding steps as CUDA graphs."""
     recompute: bool | None = None
     """Recompute activations in the backward pass. By default, only if the longest sequence needs it."""
     micro_batch_tokens: PositiveInt | None = None
@@ -205,9 +205,9 @@ class RunSettings(Section):
     dump_samples: bool = True
     """Write every response to the run folder."""
     save_model: bool = True
-    """Write the trained model to the run folder at the end."""
-    max_sampler_gap: PositiveFloat = 0.02
-    """Warn if the sampler's and the trainer's probabilities of the sampled tokens differ by more, on average."""
+    """Write the model to the run folder when the run ends or is stopped."""
+    max_sampler_kl: PositiveFloat = 0.01
+    """Warn if the KL from the sampler to the trainer, `rollout_corr/k3_kl`, is over this."""
 
 
 class Recipe(Section):

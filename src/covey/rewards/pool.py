@@ -29,6 +29,7 @@ from covey.errors import UserError
 from covey.rewards.worker import Outcome, Setup
 
 START_UP_SECONDS = 300
+_ENTRY = "from covey.rewards.worker import main; main()"
 
 
 class _Call(NamedTuple):
@@ -39,10 +40,12 @@ class _Call(NamedTuple):
 class _Process:
     def __init__(self, setup: Setup) -> None:
         ours, theirs = socket.socketpair()
-        with theirs:
+        their_lifeline, lifeline = os.pipe()
+        self._lifeline = os.fdopen(lifeline, "wb")  # never written to
+        with theirs, os.fdopen(their_lifeline):
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-c", _ENTRY, str(theirs.fileno()), str(os.getpid())],
-                pass_fds=[theirs.fileno()],
+                [sys.executable, "-P", "-c", _ENTRY, str(theirs.fileno()), str(their_lifeline)],
+                pass_fds=[theirs.fileno(), their_lifeline],
                 stdin=subprocess.DEVNULL,
                 env={**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, sys.path)), "PYTHONUNBUFFERED": "1"},
                 start_new_session=True,  # Ctrl-C passes it by, and killing its group takes its children too
@@ -67,10 +70,8 @@ class _Process:
         if self._process.returncode is None:
             with suppress(ProcessLookupError, PermissionError):  # it has ended already
                 os.killpg(self._process.pid, signal.SIGKILL)
+        self._lifeline.close()
         return self._process.wait()
-
-
-_ENTRY = "from covey.rewards.worker import main; main()"
 
 
 class Pool:
@@ -83,7 +84,7 @@ class Pool:
         timeout: float,
     ) -> None:
         """Returns once every worker has loaded the function, or raises why one could not."""
-        self._setup = Setup(_portable(function), options, [*sys.path, os.curdir])
+        self._setup = Setup(_pickle(function, options), [*sys.path, os.curdir])
         self._timeout = timeout
         self._calls: queue.SimpleQueue[_Call | None] = queue.SimpleQueue()
         self._lock = threading.Lock()  # keeps `close` from missing a process that is being replaced
@@ -173,11 +174,9 @@ class Pool:
         self._processes[slot].load()
 
 
-def _portable(function: str | Callable[..., Any]) -> str | bytes:
-    if isinstance(function, str):
-        return function
+def _pickle(function: str | Callable[..., Any], options: Mapping[str, Any]) -> bytes:
     try:
-        return cloudpickle.dumps(function)
+        return cloudpickle.dumps((function, options))
     except Exception as error:  # each type refuses to be pickled in its own way
         raise UserError(
             f"Cannot send the reward function to a scoring process: {error}. "

@@ -10,9 +10,7 @@ _NUMBER = r"-?(?:\d+(?:,\d{3})*(?:\.\d+)?|\.\d+)"
 
 
 def compute_score(data_source: str, solution_str: str, ground_truth: Any, gsm8k_rule: str) -> dict[str, float]:
-    # A table with a gap in its column of answers stores 72 as 72.0.
-    is_whole = isinstance(ground_truth, float) and ground_truth.is_integer()
-    truth = str(int(ground_truth) if is_whole else ground_truth)
+    truth = as_text(ground_truth)
     answer: object
     expected: object
     if data_source == "covey/lookup":
@@ -23,6 +21,12 @@ def compute_score(data_source: str, solution_str: str, ground_truth: Any, gsm8k_
         answer, expected = _final_number(solution_str), _final_number(truth)
     correct = float(answer is not None and answer == expected)
     return {"score": correct, "acc": correct, "no_answer": float(answer is None)}
+
+
+def as_text(ground_truth: Any) -> str:
+    """A table with a gap in its column of answers stores 72 as 72.0."""
+    is_whole = isinstance(ground_truth, float) and ground_truth.is_integer()
+    return str(int(ground_truth) if is_whole else ground_truth)
 
 
 def _only_number(text: str) -> str | None:

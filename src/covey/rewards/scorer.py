@@ -50,17 +50,17 @@ class FunctionScorer(Generic[T]):
         self._pool.close()
 
 
-def check_rules_apply(rows: Iterable[Row]) -> None:
+def check_rules_apply(rows: Iterable[Row], gsm8k_rule: str) -> None:
     for row in rows:
         if row.data_source not in rules.SOURCES:
             raise UserError(
                 f"{row.place}: no built-in reward fits the data_source {row.data_source!r}; there is one for "
                 f"{' and one for '.join(rules.SOURCES)}. Set reward.function to your own, as file.py:name."
             )
-        if not any(character.isdigit() for character in str(row.ground_truth)) or isinstance(
-            row.ground_truth, list | dict
-        ):
+        if not rules.compute_score(
+            row.data_source, f"#### {rules.as_text(row.ground_truth)}", row.ground_truth, gsm8k_rule
+        )["score"]:
             raise UserError(
-                f"{row.place}: the reward for {row.data_source} needs a number in reward_model.ground_truth, "
-                f"but found {row.ground_truth!r:.80}."
+                f"{row.place}: no response could be right, because reward_model.ground_truth is "
+                f"{row.ground_truth!r:.80}. The reward for {row.data_source} needs a bare number, such as 1250."
             )

@@ -5,14 +5,12 @@ is started afresh, not forked, and imports little: it never touches torch or run
 """
 
 import asyncio
+import fcntl
 import importlib
 import inspect
 import math
 import os
-import signal
 import sys
-import threading
-import time
 import traceback
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -29,8 +27,7 @@ ARGUMENTS = ("data_source", "solution_str", "ground_truth", "extra_info")
 
 @dataclass(frozen=True)
 class Setup:
-    function: str | bytes  # `file.py:name` or `package.module:name`; or a pickled function
-    options: Mapping[str, Any]
+    reward: bytes  # pickled: the function, or its `file.py:name` or `package.module:name`; and its options
     import_path: list[str]
 
 
@@ -44,13 +41,14 @@ class Outcome:
 
 
 def main() -> None:
-    connection, parent = Connection(int(sys.argv[1])), int(sys.argv[2])
-    threading.Thread(target=_die_with, args=(parent,), daemon=True).start()
+    connection = Connection(int(sys.argv[1]))
+    _die_when_closed(int(sys.argv[2]))
     setup: Setup = connection.recv()
     sys.path[:] = setup.import_path
     try:
-        function = _load(setup.function)
-        call = _bind(function, setup.options)
+        reference, options = cloudpickle.loads(setup.reward)
+        function = _load(reference) if isinstance(reference, str) else reference
+        call = _bind(function, options)
     except (Exception, SystemExit) as error:
         connection.send((_describe(error), False))
         return
@@ -83,16 +81,16 @@ def main() -> None:
         connection.send((0, outcome))
 
 
-def _die_with(parent: int) -> None:
-    """A worker stuck in a call would never see its connection close."""
-    while os.getppid() == parent:
-        time.sleep(1)
-    os.killpg(0, signal.SIGKILL)
+def _die_when_closed(lifeline: int) -> None:
+    """When the run ends, however it ends, its side of this pipe closes and the kernel sends us a fatal SIGIO.
+
+    A watching thread would not do: a call stuck in a regular expression never lets another thread run.
+    """
+    fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpgrp())
+    fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
 
 
-def _load(function: str | bytes) -> Callable[..., Any]:
-    if isinstance(function, bytes):
-        return cloudpickle.loads(function)
+def _load(function: str) -> Callable[..., Any]:
     location, colon, name = function.rpartition(":")
     if not colon:
         location, name = function, "compute_score"
@@ -140,6 +138,8 @@ def _interpret(result: Any) -> Outcome:
             plain[str(name)] = number
     if not isinstance(plain.get("score"), float):
         return Outcome(problem=f"it returned {result!r:.200}, not a finite number or a dict with one under 'score'")
+    if plain.get("acc") == "nan":  # left out of the mean, it would flatter the accuracy
+        return Outcome(problem="it returned NaN under 'acc'")
     return Outcome(plain)
 
 

@@ -1,20 +1,22 @@
-"""Signs that a run is wasting its time. Each is told once."""
+"""Signs that a run is wasting its time. Each is told once, unless it stops the run."""
 
 import logging
 from collections.abc import Mapping, Sequence
 
+from covey.errors import RunError
 from covey.run.console import excerpt
 from covey.types import Column, Group, T
 
 logger = logging.getLogger(__name__)
 
 STEPS_WITHOUT_SIGNAL = 5
+STEPS_WITHOUT_SCORES = 3
 
 
 class Alerts:
-    def __init__(self, max_sampler_gap: float) -> None:
-        self._max_sampler_gap = max_sampler_gap
-        self._steps_without_signal = 0
+    def __init__(self, max_sampler_kl: float) -> None:
+        self._max_sampler_kl = max_sampler_kl
+        self._steps_without_signal = self._steps_without_scores = 0
         self._told: set[str] = set()
 
     def check_groups(self, groups: Sequence[Group[T]]) -> None:
@@ -28,6 +30,12 @@ class Alerts:
         has_signal = any(group.columns[Column.ADVANTAGE].any() for group in groups)
         self._steps_without_signal = 0 if has_signal else self._steps_without_signal + 1
         example = next((group for group in groups if group.samples), None)
+        self._steps_without_scores = 0 if example else self._steps_without_scores + 1
+        if self._steps_without_scores >= STEPS_WITHOUT_SCORES:
+            cause = next((failure.cause for group in groups for failure in group.failures), "it was aborted")
+            raise RunError(
+                f"No response was scored in {STEPS_WITHOUT_SCORES} steps in a row. For one of them, {cause}."
+            )
         if example and self._steps_without_signal >= STEPS_WITHOUT_SIGNAL:
             record = example.samples[0].record()
             self._warn(
@@ -42,12 +50,13 @@ class Alerts:
             )
 
     def check_metrics(self, values: Mapping[str, float]) -> None:
-        gap = values.get("training/rollout_probs_diff_mean", 0)
-        if gap > self._max_sampler_gap:
+        # Not the gap between probabilities: over a large vocabulary, that stays small however wrong they are.
+        kl = values.get("rollout_corr/k3_kl", 0)
+        if kl > self._max_sampler_kl:
             self._warn(
                 "gap",
-                f"The sampler's and the trainer's probabilities differ by {gap:.3g} on average, which is over "
-                f"run.max_sampler_gap ({self._max_sampler_gap:g}), so the updates are biased. "
+                f"The sampler and the trainer disagree: the KL between them is {kl:.3g}, which is over "
+                f"run.max_sampler_kl ({self._max_sampler_kl:g}), so the updates are biased. "
                 "Try system.dtype=float32, or system.path=plain.",
             )
 

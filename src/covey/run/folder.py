@@ -17,7 +17,7 @@ from covey.recipe.settings import RunSettings
 from covey.types import Group, T
 from covey.version import __version__
 
-_RESULTS = ("metrics.jsonl", "samples", "validation", "model")
+_RESULTS = ("metrics.jsonl", "samples", "validation", "model", "model-unfinished")
 
 
 def check_unused(settings: RunSettings) -> None:
@@ -36,6 +36,7 @@ class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.model_path = path / "model"
+        self.unfinished_model_path = path / "model-unfinished"
 
     @classmethod
     def create(cls, recipe: Recipe) -> Self:

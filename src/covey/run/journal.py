@@ -16,7 +16,7 @@ from covey.types import Draw, Group, T
 class Journal:
     def __init__(self, recipe: Recipe, folder: RunFolder, console: Console, on_step: Callable[[], None]) -> None:
         self._recipe, self._folder, self._console, self._on_step = recipe, folder, console, on_step
-        self._alerts = Alerts(recipe.run.max_sampler_gap)
+        self._alerts = Alerts(recipe.run.max_sampler_kl)
         self._examples: dict[int, Sequence[Group[Any]]] = {}  # by step: the first validation, and the latest
         self._results: dict[str, list[float]] = {}  # each core validation metric, as the run went
 

@@ -137,22 +137,23 @@ def context_length(config: Config) -> int | None:
     return limit
 
 
-def footprint(model: CausalModel, dtype: torch.dtype, padded_length: int | None = None) -> Footprint:
-    """An estimate for the fast path or, given the length of its sequences, for the plain one.
-
-    The backward pass keeps each matrix's input and output for every token, and about half as much again for the norms
-    and gates between them.
-    """
-    config = model.config.get_text_config()
-    vocabulary_size, hidden_size = model.get_input_embeddings().weight.shape
-    experts_per_token = getattr(config, "num_experts_per_tok", None) or 1
-    kept = sum(
+def layer_bytes_per_token(model: CausalModel, dtype: torch.dtype) -> int:
+    """A layer's activations: each matrix's input and output, and about half as much again for norms and gates."""
+    vocabulary_size = len(model.get_input_embeddings().weight)
+    experts_per_token = getattr(model.config.get_text_config(), "num_experts_per_tok", None) or 1
+    widths = sum(
         sum(parameter.shape[-2:]) * (experts_per_token if parameter.ndim == 3 else 1)
         for parameter in model.parameters()
         if parameter.ndim >= 2 and len(parameter) != vocabulary_size
     )
-    num_layers = max(1, len(layers_of(model)))
-    layer_bytes = int(1.5 * kept * dtype.itemsize) // num_layers
+    return int(1.5 * widths * dtype.itemsize) // max(1, len(layers_of(model)))
+
+
+def footprint(model: CausalModel, dtype: torch.dtype, padded_length: int | None = None) -> Footprint:
+    """An estimate for the fast path or, given the length of its sequences, for the plain one."""
+    config = model.config.get_text_config()
+    vocabulary_size, hidden_size = model.get_input_embeddings().weight.shape
+    num_layers, layer_bytes = max(1, len(layers_of(model))), layer_bytes_per_token(model, dtype)
     head_bytes = 16 * hidden_size
     if padded_length:
         head_bytes += 32 * vocabulary_size  # the table of logits, several times over in fp32

@@ -1,8 +1,9 @@
 """The start-up check that decides which path a model takes.
 
 A few tokens are sampled and then scored on the path in question, and both results are compared with the library's own
-forward pass. That is done in fp32, where a fault cannot hide in rounding. What so short a sequence could not show, such
-as a window of 4,096 tokens, is read from the way the model is built.
+forward pass. That is done in fp32, where a fault cannot hide in rounding. A short sequence cannot show
+what starts at a distance, such as a window of 4,096 tokens. Where that is in doubt, and the run can get that far, one
+prompt is made long enough.
 """
 
 import asyncio
@@ -16,12 +17,13 @@ from torch import Tensor, nn
 
 from covey import devices
 from covey.errors import UserError
+from covey.kernels.sampling import Controls, sample
 from covey.kernels.vocabulary import Vocabulary
 from covey.text.attention import Call, survey, use_our_attention
 from covey.text.engine.engine import Engine, Generator
 from covey.text.engine.paged import Capacity, PagedGenerator
 from covey.text.engine.plain import Batching, PlainGenerator
-from covey.text.engine.requests import Request, Response
+from covey.text.engine.requests import Request, Response, controls_of
 from covey.text.models import CausalModel, Config, with_attention
 from covey.text.packed import PackedModel
 from covey.text.padded import PaddedModel
@@ -30,7 +32,10 @@ from covey.text.samples import Prompt, TextSample
 from covey.training.weights import twin
 
 TOLERANCE = 3e-3  # on any token's log-probability; rounding in a pretrained model of 30 layers stays under 1e-4
-PROMPT_LENGTHS, RESPONSE_LENGTH = (5, 19), 4
+SHORT_PROMPTS, RESPONSE_LENGTH = (5, 19), 4
+
+# Settings that name a distance past which a model behaves differently.
+_SPANS = ("sliding_window", "window_size", "attention_chunk_size", "floor_scale", "keep_window_size", "index_topk")
 
 # What models pass to attention that does not change its result.
 _HARMLESS_OPTIONS = {"position_ids", "use_cache", "dropout", "is_causal", "output_attentions", "output_router_logits"}
@@ -40,17 +45,32 @@ def vocabulary_of(config: Config, size: int) -> Vocabulary:
     return Vocabulary(size, float(getattr(config.get_text_config(), "final_logit_softcapping", None) or 0))
 
 
+def check_kernels(device: torch.device) -> None:
+    """Both paths sample with our kernel. If it cannot run at all, the model is not to blame."""
+    controls = Controls(*(column.to(device) for column in controls_of([Response(Request([0], [0], 1), 0)])))
+    try:
+        sample(torch.zeros(1, 16, device=device), controls.key, controls, Vocabulary(16))
+    except Exception as error:  # Triton runs a compiler, a linker and a driver, each with its own errors
+        raise UserError(
+            f"Triton cannot run kernels on this machine ({_briefly(error)}). It needs a C compiler, Python's headers, "
+            "and the version of itself that torch asks for."
+        ) from error
+
+
 @devices.exact_float32()
-def fast_path_obstacle(model: CausalModel, vocabulary: Vocabulary) -> str | None:
+def fast_path_obstacle(model: CausalModel, vocabulary: Vocabulary, longest_sequence: int) -> str | None:
     """Why the fast path would get this fp32 model wrong, or None. The model is left as it is."""
+    config = model.config.get_text_config()
     try:
         if obstacle := _layer_obstacle(model) or _head_obstacle(model, vocabulary):
             return obstacle
         fast = use_our_attention(twin(model))
-        if obstacle := _attention_obstacle(survey(fast), model.config.get_text_config()):
+        calls = survey(fast)
+        if obstacle := _attention_obstacle(calls, config):
             return obstacle
-        capacity = Capacity(max(PROMPT_LENGTHS) + RESPONSE_LENGTH, max_sequences=2 * len(PROMPT_LENGTHS))
-        samples, drawn = _generate(PagedGenerator(twin(fast), vocabulary, capacity), vocabulary.size)
+        lengths = SHORT_PROMPTS if _passes_its_windows(calls, config) else _reaching_prompts(config, longest_sequence)
+        capacity = Capacity(max(lengths) + RESPONSE_LENGTH, max_sequences=2 * len(lengths))
+        samples, drawn = _generate(PagedGenerator(twin(fast), vocabulary, capacity), vocabulary.size, lengths)
         with torch.no_grad():
             packed = PackedModel(fast, vocabulary, temperature=1)(samples).logprob.cpu()
         gap = _gap(model, vocabulary.size, samples, torch.stack([drawn, packed]))
@@ -67,12 +87,13 @@ class PlainPath(NamedTuple):
 
 
 @devices.exact_float32()
-def plain_path(model: CausalModel, vocabulary_size: int) -> PlainPath:
+def plain_path(model: CausalModel, vocabulary_size: int, longest_sequence: int) -> PlainPath:
     """The fastest way to run this fp32 model through the library on which generating and scoring agree."""
+    lengths = _reaching_prompts(model.config.get_text_config(), longest_sequence)
     for attention, batching in product(dict.fromkeys([model.config._attn_implementation, "eager"]), Batching):
         try:
             trial = with_attention(twin(model), attention)
-            samples, drawn = _generate(PlainGenerator(trial, vocabulary_size, 8, batching), vocabulary_size)
+            samples, drawn = _generate(PlainGenerator(trial, vocabulary_size, 8, batching), vocabulary_size, lengths)
             gap = _gap(trial, vocabulary_size, samples, drawn)
         except torch.OutOfMemoryError:
             raise
@@ -109,8 +130,7 @@ def _head_obstacle(model: CausalModel, vocabulary: Vocabulary) -> str | None:
 def _attention_obstacle(calls: Sequence[Call], config: Config) -> str | None:
     if not len(calls) == len({call.module for call in calls}) == config.num_hidden_layers:
         return "not every layer has exactly one attention"
-    window, layer_types = getattr(config, "sliding_window", None), getattr(config, "layer_types", None)
-    for index, call in enumerate(calls):
+    for call in calls:
         unknown = [name for name, value in call.options.items() if value is not None and name not in _HARMLESS_OPTIONS]
         if unknown or call.mask is not None:
             return f"its attention takes {unknown[0] if unknown else 'a mask of its own'}"
@@ -118,16 +138,31 @@ def _attention_obstacle(calls: Sequence[Call], config: Config) -> str | None:
             return "its attention is not causal"
         if call.key.shape != call.value.shape:
             return "its keys and values differ in size"
-        slides = layer_types is None or layer_types[index] == "sliding_attention"
-        if (call.window or 0) != ((window or 0) if slides else 0):
-            return "it applies its sliding window through a mask"
     return None
 
 
-def _generate(generator: Generator, vocabulary_size: int) -> tuple[list[TextSample], Tensor]:
-    """Two responses to each of two prompts, and their sampler log-probabilities."""
+def _passes_its_windows(calls: Sequence[Call], config: Config) -> bool:
+    """If not, the model either applies them through a mask, which we would miss, or has a setting that it ignores."""
+    window, layer_types = getattr(config, "sliding_window", None) or 0, getattr(config, "layer_types", None)
+    expected = [
+        window if kind == "sliding_attention" else 0 for kind in layer_types or ["sliding_attention"] * len(calls)
+    ]
+    return [call.window or 0 for call in calls] == expected
+
+
+def _reaching_prompts(config: Config, longest_sequence: int) -> tuple[int, int]:
+    """Two prompt lengths, the second well past every span that the run can reach."""
+    spans = [
+        span for name in _SPANS if isinstance(span := getattr(config, name, None), int) and span < longest_sequence
+    ]
+    short, long = SHORT_PROMPTS
+    return short, max(long, min(max(spans, default=0) * 3 // 2, longest_sequence - RESPONSE_LENGTH))
+
+
+def _generate(generator: Generator, vocabulary_size: int, lengths: Sequence[int]) -> tuple[list[TextSample], Tensor]:
+    """Two responses to a prompt of each length, and their sampler log-probabilities."""
     engine, randomness = Engine(generator), torch.Generator().manual_seed(0)
-    prompts = [Prompt(torch.randint(vocabulary_size, (length,), generator=randomness), "") for length in PROMPT_LENGTHS]
+    prompts = [Prompt(torch.randint(vocabulary_size, (length,), generator=randomness), "") for length in lengths]
 
     async def answer() -> list[list[Response]]:
         return await asyncio.gather(
@@ -144,8 +179,10 @@ def _generate(generator: Generator, vocabulary_size: int) -> tuple[list[TextSamp
 def _gap(model: CausalModel, vocabulary_size: int, samples: Sequence[TextSample], logprobs: Tensor) -> float:
     """Against a padded batch and against each sample alone: the library takes short cuts where nothing is padded."""
     plain = PaddedModel(model, vocabulary_size, temperature=1)
-    together, alone = plain(samples).logprob, torch.cat([plain([sample]).logprob for sample in samples])
-    return torch.stack([(logprobs - expected.cpu()).abs().max() for expected in (together, alone)]).max().item()
+    ends = [0, len(samples) - 1]  # one of each prompt, since a long one's logits are large
+    padded, alone = plain([samples[end] for end in ends]).logprob, torch.cat([plain([s]).logprob for s in samples])
+    gaps = torch.cat([logprobs[..., ends, :] - padded.cpu(), logprobs - alone.cpu()], dim=-2)
+    return gaps.abs().max().item()
 
 
 def _briefly(error: Exception) -> str:

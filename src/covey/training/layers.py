@@ -1,11 +1,15 @@
 """Compiling and recomputing a model's repeated layers."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from functools import partial
 
 import torch
 import torch._dynamo
 import torch.fx.experimental._config
 from torch import nn
+
+from covey import devices
 
 # Layers of one class share their compiled versions. There are four uses (update, scoring, prompt fill and decoding),
 # for each kind of attention that the model has; torch's default limit of 8 would leave no room.
@@ -28,6 +32,13 @@ def recompute_layers(model: nn.Module, layers: Sequence[nn.Module]) -> None:
 
     Transformers' own switch works only in training mode, which would turn dropout on.
     """
-    from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import apply_activation_checkpointing
+    from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import (
+        apply_activation_checkpointing,
+        checkpoint_wrapper,
+    )
 
-    apply_activation_checkpointing(model, check_fn=set(layers).__contains__)
+    def same_attention_both_times() -> tuple[AbstractContextManager[None], AbstractContextManager[None]]:
+        return devices.attention_for_changing_shapes(), devices.attention_for_changing_shapes()
+
+    wrap = partial(checkpoint_wrapper, context_fn=same_attention_both_times)
+    apply_activation_checkpointing(model, wrap, check_fn=set(layers).__contains__)

@@ -68,9 +68,8 @@ class Engine:
     async def _drive(self) -> None:
         try:
             while self._pending:
-                await asyncio.sleep(
-                    0
-                )  # a step with nothing to do does not yield, and cancelled callers must get to leave
+                # A step with nothing to do does not yield, and cancelled callers must get to leave.
+                await asyncio.sleep(0)
                 for request in dict.fromkeys(response.request for response in await self.generator.step(self._version)):
                     if request in self._pending and all(response.ending for response in self._pending[request][0]):
                         self._settle(request)

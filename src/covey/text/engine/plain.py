@@ -39,9 +39,16 @@ class PlainGenerator:
         self._waiting = [response for response in self._waiting if not response.ending]
         can_pad = self._batching is Batching.PADDED
         batch = [r for r in self._waiting if can_pad or len(r) == len(self._waiting[0])][: self._max_sequences]
-        if batch:
-            await asyncio.to_thread(self._generate, batch, version)
-        return batch
+        try:
+            if batch:
+                await asyncio.to_thread(self._generate, batch, version)
+        except torch.OutOfMemoryError:
+            if len(batch) == 1:
+                raise
+            # Each kind of model has a cache of its own, so the only way to size a batch is to try it. The unfinished
+            # responses go on from their tokens so far.
+            self._max_sequences = len(batch) // 2
+        return [response for response in batch if response.ending]
 
     def release(self) -> None:
         self._waiting = []
@@ -50,7 +57,7 @@ class PlainGenerator:
     def _generate(self, batch: Sequence[Response], version: int) -> None:
         device, width = self.model.device, max(map(len, batch))
         lengths = torch.tensor([len(response) for response in batch], device=device)
-        ids = torch.tensor([[0] * (width - len(r)) + r.request.prompt_ids for r in batch], device=device)
+        ids = torch.tensor([[0] * (width - len(r)) + r.request.prompt_ids + r.tokens for r in batch], device=device)
         controls = Controls(*(column.to(device) for column in controls_of(batch)))
 
         def draw(stream: Tensor, logits: Tensor) -> Tensor:
@@ -66,7 +73,7 @@ class PlainGenerator:
         def have_ended(*_: Tensor, **__: object) -> Tensor:
             return torch.tensor([response.ending is not None for response in batch], device=device)
 
-        with devices.attention_for_changing_shapes():
+        with devices.current(device), devices.attention_for_changing_shapes():
             if self._batching is Batching.UNCACHED:
                 while not have_ended().all():
                     logits = self.model(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False).logits
