@@ -15,6 +15,8 @@ import yaml
 
 import covey
 import tiny
+from covey.recipe import load_recipe
+from covey.run.folder import RunFolder
 from covey.run.summaries import training_metrics
 from covey.text.engine.requests import Response
 from covey.text.samples import Ending
@@ -98,6 +100,14 @@ def test_an_earlier_run_is_never_overwritten(recipe, tmp_path, monkeypatch):
     assert [str(covey.train("recipe.yaml", ["run.dir=null"])) for _ in range(2)] == ["runs/recipe", "runs/recipe-2"]
 
 
+def test_a_folder_that_a_run_is_starting_in_is_refused_until_that_run_ends(recipe, tmp_path):
+    with RunFolder.create(load_recipe(recipe, ["seed=77"])):
+        with pytest.raises(covey.UserError, match="Another run is using the folder"):
+            covey.train(recipe)
+        assert load_recipe(tmp_path / "run" / "recipe.yaml").seed == 77
+    assert load_recipe(covey.train(recipe) / "recipe.yaml").seed == 1
+
+
 def test_train_takes_a_closure_and_works_where_a_loop_is_running(recipe):
     weight = 3
 
@@ -106,7 +116,7 @@ def test_train_takes_a_closure_and_works_where_a_loop_is_running(recipe):
 
     run = asyncio.run(notebook_cell())
     assert all(line["score"] == 3 * len(line["output"]) for line in tiny.read_lines(run / "samples" / "1.jsonl"))
-    with pytest.raises(covey.UserError, match="Cannot use the reward function"):  # not silently another reward
+    with pytest.raises(covey.UserError, match="Give it again"):  # not silently another reward
         covey.train(run / "recipe.yaml", [f"run.dir={run / 'again'}"])
 
 
@@ -222,6 +232,16 @@ def test_a_failure_in_the_last_validation_keeps_the_step_and_the_weights(recipe,
     assert list(tiny.read_metrics(tmp_path / "run")) == [1, 2]
     saved = (tmp_path / "run" / "model-unfinished" / "model.safetensors").read_bytes()
     assert saved == (finished / "model" / "model.safetensors").read_bytes()
+
+
+def test_n6_skipped_updates_are_warned_of_once_and_counted(recipe, capsys):
+    run = covey.train(
+        recipe, ["algorithm.normalize_by_std=false"], reward=lambda solution_str: 1e300 * len(solution_str)
+    )
+    assert [step["actor/skipped_updates"] for step in tiny.read_metrics(run).values()] == [1, 1]
+    assert capsys.readouterr().out.count("An update was skipped") == 1
+    trained = transformers.AutoModelForCausalLM.from_pretrained(run / "model")
+    assert all(map(torch.equal, trained.parameters(), tiny.make_model().parameters()))
 
 
 def test_r5_an_aborted_response_is_counted_and_has_no_other_effect(recipe):

@@ -27,6 +27,11 @@ def test_a_bundled_recipe_loads_without_a_notice(name):
         ("data.val_files=[a, b]", ["a", "b"]),
         ("data.val_files=null", []),
         ("data.template_options={enable_thinking: false}", {"enable_thinking": False}),
+        ("data.template_options.enable_thinking=False", {"enable_thinking": False}),
+        ("reward.options.marker=#### 5", {"marker": "#### 5"}),
+        ("reward.options.language=no", {"language": "no"}),
+        ("reward.options.code=010", {"code": "010"}),
+        ("reward.options.code='12'", {"code": "12"}),
         ("run.dir=007", "007"),
         ("run.dir=a=b", "a=b"),
         ("model.chat_template={{ x }}: y", "{{ x }}: y"),
@@ -36,7 +41,7 @@ def test_a_bundled_recipe_loads_without_a_notice(name):
     ],
 )
 def test_an_override_is_read_as_its_settings_type(override, expected):
-    section, name = override.partition("=")[0].split(".")
+    section, name = override.partition("=")[0].split(".")[:2]
     assert getattr(getattr(load_recipe("gsm8k", [override]), section), name) == expected
 
 

@@ -14,6 +14,7 @@ from covey.buffer import Buffer
 from covey.errors import RunError, UserError
 from covey.protocols import Learner
 from covey.recipe import Recipe
+from covey.rewards.scorer import GIVEN_IN_PYTHON
 from covey.run.console import Console, excerpt
 from covey.run.folder import RunFolder, check_unused
 from covey.run.journal import Journal
@@ -29,8 +30,7 @@ def train(recipe: Recipe, reward: Callable[..., Any] | None = None) -> Path:
         recipe = _naming(reward, recipe)
     check_unused(recipe.run)
     console = Console()
-    with console.attached(), assemble.prepare(recipe, reward) as preparation:
-        folder = RunFolder.create(recipe)
+    with console.attached(), assemble.prepare(recipe, reward) as preparation, RunFolder.create(recipe) as folder:
         logger.info(f"The run folder is {folder.path}, and the seed is {recipe.seed}.")
         try:
             _run(preparation, folder, console)
@@ -63,6 +63,7 @@ def _run(preparation: assemble.Preparation, folder: RunFolder, console: Console)
 
 
 def check(recipe: Recipe) -> None:
+    check_unused(recipe.run)
     with Console().attached(), assemble.prepare(recipe) as preparation:
         plan, row = preparation.plan, preparation.plan.train_rows[0]
         logger.info(f"The longest prompt has {plan.longest_prompt:,} tokens. The first is from {row.place}:")
@@ -91,7 +92,7 @@ def _naming(reward: Callable[..., Any], recipe: Recipe) -> Recipe:
     """Record the function in the recipe, so that running that again cannot fall back on the built-in rules."""
     if not callable(reward):
         raise UserError(f"`reward` should be a function, but is {reward!r}. To name a file, set reward.function.")
-    name = f"{getattr(reward, '__module__', None)}:{getattr(reward, '__qualname__', type(reward).__name__)}"
+    name = f"{GIVEN_IN_PYTHON} {getattr(reward, '__qualname__', type(reward).__name__)}"
     return recipe.model_copy(update={"reward": recipe.reward.model_copy(update={"function": name})})
 
 

@@ -1,6 +1,7 @@
 """A YAML file, a bundled name or a dictionary, with `key=value` overrides -> a checked recipe."""
 
 import difflib
+import json
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -103,6 +104,12 @@ def _parse_override(override: str) -> tuple[str, Any]:
     is_text = annotation in (str, str | None) or (annotation == list[str] and not text.startswith("["))
     if is_text and text not in ("null", ""):
         return key, text  # as typed: YAML would make a number of `007` and a mapping of a template
+    if key.count(".") > 1 and not text.startswith(("[", "{", '"', "'")):
+        # An option has no type to go by, and YAML would make null of `####`, false of `no` and 8 of `010`.
+        try:
+            return key, json.loads(text.lower())
+        except ValueError:
+            return key, text
     try:
         return key, yaml.load(text, _Loader)
     except (yaml.YAMLError, ValueError):

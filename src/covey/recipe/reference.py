@@ -16,6 +16,10 @@ A recipe is a YAML file that lists the settings that differ from these defaults.
 changes one: `covey train gsm8k optimizer.lr=2e-6 'data.val_files=[a.jsonl, b.jsonl]'`. Relative paths count from the
 working directory. The settings under `system` change speed and memory, and the result only by rounding.
 
+A value is read as YAML, except that a setting that holds text takes it as typed. A single option, as in
+`reward.options.marker=####`, is text unless it is a number, `true`, `false`, `null`, a list or a mapping; put quotes
+around it to make it text anyway.
+
 `make docs` writes this page from `src/covey/recipe/settings.py`.
 """
 

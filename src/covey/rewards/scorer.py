@@ -11,6 +11,7 @@ from covey.rewards.pool import Pool
 from covey.types import Failure, Group, Row, Score, T
 
 FIRST_RETRY_SECONDS, LONGEST_RETRY_SECONDS = 0.25, 30
+GIVEN_IN_PYTHON = "<python>"  # how a recipe records a function that it cannot name
 
 
 class FunctionScorer(Generic[T]):
@@ -19,6 +20,11 @@ class FunctionScorer(Generic[T]):
     ) -> None:
         """`function` takes the place of the one in the settings. With neither, the built-in rules score."""
         own = function or settings.function
+        if isinstance(own, str) and own.startswith(GIVEN_IN_PYTHON):
+            raise UserError(
+                f"This recipe's reward, {own}, was given to covey.train() as a function. "
+                "Give it again, or set reward.function to file.py:name."
+            )
         options = settings.options if own else {"gsm8k_rule": settings.gsm8k_rule}
         self._pool = Pool(own or rules.compute_score, options, settings.workers, settings.concurrency, settings.timeout)
         self._solution = solution

@@ -50,6 +50,12 @@ class Alerts:
             )
 
     def check_metrics(self, values: Mapping[str, float]) -> None:
+        if values.get("actor/skipped_updates"):
+            self._warn(
+                "skip",
+                "An update was skipped because its gradient was not finite; actor/skipped_updates counts them. "
+                "If it goes on, try a lower optimizer.lr.",
+            )
         # Not the gap between probabilities: over a large vocabulary, that stays small however wrong they are.
         kl = values.get("rollout_corr/k3_kl", 0)
         if kl > self._max_sampler_kl:

@@ -16,6 +16,7 @@ _HEADLINES = {
     "actor/grad_norm": "gradient {:.3g}",
     "timing_s/step": "{:.1f} s",
 }
+_MISHAPS = {"reward/failures": "{} unscored", "actor/skipped_updates": "{} skipped"}
 
 
 def excerpt(text: str, limit: int = 300) -> str:
@@ -73,7 +74,9 @@ class Console(logging.Handler):
         if not self._console.is_terminal:
             self.print(" - ".join([f"step:{step}", *(f"{name}:{value}" for name, value in values.items())]))
             return
-        if parts := [template.format(values[name]) for name, template in _HEADLINES.items() if name in values]:
+        parts = [template.format(values[name]) for name, template in _HEADLINES.items() if name in values]
+        parts += [template.format(values[name]) for name, template in _MISHAPS.items() if values.get(name)]
+        if parts:
             self.print("  ".join([f"step {step}", *parts]))
         if parts := [f"{name[9:]} {value:.3f}" for name, value in values.items() if name.startswith("val-core/")]:
             self.print("  ".join([f"step {step}", "validation", *parts]), style="bold")

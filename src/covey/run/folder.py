@@ -1,13 +1,16 @@
 """The files of a run. Nothing that an earlier run wrote is ever replaced."""
 
+import fcntl
 import itertools
 import json
+import logging
 import math
 import platform
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TextIO
 
 import yaml
 
@@ -16,6 +19,8 @@ from covey.recipe import Recipe
 from covey.recipe.settings import RunSettings
 from covey.types import Group, T
 from covey.version import __version__
+
+logger = logging.getLogger(__name__)
 
 _RESULTS = ("metrics.jsonl", "samples", "validation", "model", "model-unfinished")
 
@@ -39,17 +44,23 @@ class RunFolder:
         self.unfinished_model_path = path / "model-unfinished"
 
     @classmethod
-    def create(cls, recipe: Recipe) -> Self:
-        check_unused(recipe.run)
+    @contextmanager
+    def create(cls, recipe: Recipe) -> Iterator[Self]:
+        """The folder is this run's alone until the block ends, or the process does."""
         path = Path(recipe.run.dir or "runs").expanduser()
-        try:
-            path.mkdir(parents=True, exist_ok=True)
-            if recipe.run.dir is None:
-                path = _claim_new(path, recipe.run.name)
-            (path / "recipe.yaml").write_text(_resolved(recipe, path), encoding="utf-8")
-        except OSError as error:
-            raise UserError(f"Cannot write the run folder {path}: {error.strerror}. Set run.dir.") from None
-        return cls(path)
+        with ExitStack() as stack:
+            try:
+                path.mkdir(parents=True, exist_ok=True)
+                if recipe.run.dir is None:
+                    path = _claim_new(path, recipe.run.name)
+                check_unused(recipe.run)
+                file = stack.enter_context((path / "recipe.yaml").open("a", encoding="utf-8"))
+                _lock(file, path)
+                file.truncate(0)
+                print(_resolved(recipe, path), end="", file=file, flush=True)
+            except OSError as error:
+                raise UserError(f"Cannot write the run folder {path}: {error.strerror}. Set run.dir.") from None
+            yield cls(path)
 
     def append_metrics(self, step: int, values: Mapping[str, float]) -> None:
         data = {name: value if math.isfinite(value) else None for name, value in values.items()}  # JSON has no NaN
@@ -72,6 +83,15 @@ class RunFolder:
         )
         (self.path / kind).mkdir(exist_ok=True)
         _append_lines(self.path / kind / f"{step}.jsonl", lines)
+
+
+def _lock(file: TextIO, folder: Path) -> None:
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        raise UserError(f"Another run is using the folder {folder}. Set run.dir to another.") from None
+    except OSError as error:  # some cluster file systems have no locks
+        logger.warning(f"Cannot lock {folder} ({error.strerror}). Take care that no other run uses it.")
 
 
 def _claim_new(parent: Path, name: str) -> Path:

@@ -33,6 +33,8 @@ def loading(what: str, setting: str, path: str) -> Iterator[None]:
         reason = " ".join(str(error).split())[:400]
         if "trust_remote_code" in str(error):
             fix = "It comes with its own code; if you trust that, set model.trust_remote_code=true."
+        elif Path(location(path), "model", "config.json").exists():
+            fix = f"Did you mean {Path(path, 'model')}?"
         elif Path(location(path)).is_dir():
             fix = f"Check that the folder is complete, and that Transformers {transformers.__version__} supports it."
         else:
