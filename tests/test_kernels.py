@@ -1,8 +1,10 @@
 """Each kernel, in torch and in Triton, against a dense calculation in float64 that shares no code with it."""
 
+import os
 import subprocess
 import sys
 import textwrap
+from pathlib import Path
 
 import pytest
 import torch
@@ -227,3 +229,14 @@ def test_m3_on_the_gpu():
     scores = logprobs.token_scores(hidden, weight, targets, Vocabulary(150_000), 30.0)
     (scores.logprob + scores.entropy).sum().backward()
     assert torch.cuda.max_memory_allocated() - before < 1e9
+
+
+def test_every_kernel_compiles_and_fits_in_100_kb_of_shared_memory():
+    # The interpreter accepts Python that the compiler does not.
+    pytest.importorskip("triton")
+    script, environment = Path(__file__).with_name("compile_kernels.py"), {**os.environ, "TRITON_INTERPRET": "0"}
+    result = subprocess.run([sys.executable, script], env=environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    kernels = [line.split() for line in result.stdout.splitlines()]
+    assert len(kernels) == 2 * len({name for name, _ in kernels}) == 18
+    assert max(int(size) for _, size in kernels) <= 99 * 1024

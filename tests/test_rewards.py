@@ -9,7 +9,7 @@ import sys
 import threading
 import time
 import urllib.request
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 
 import psutil
@@ -203,9 +203,25 @@ def test_a_stuck_worker_does_not_outlive_a_killed_run():
         "Pool(stuck, {}, 1, 1, 600).submit({}); time.sleep(600)"
     )
     with subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE) as run:
-        assert psutil.pid_exists(int(run.stdout.readline()))
+        worker = psutil.Process(int(run.stdout.readline()))
         run.kill()
-        assert run.communicate(timeout=60)[0] == b""  # the pipe closes only when the worker is gone too
+
+    def is_running():
+        with suppress(psutil.NoSuchProcess):
+            return worker.status() != psutil.STATUS_ZOMBIE
+
+    for _ in range(600):
+        if is_running():
+            time.sleep(0.05)
+    survived = is_running()
+    if survived:
+        worker.kill()
+    assert not survived
+
+
+def test_what_a_function_prints_reaches_the_runs_output(capsys):
+    assert values(score_all(lambda solution_str: print("saw", solution_str) or 1, ["a", "b"])) == [1, 1]
+    assert capsys.readouterr().out == "saw a\nsaw b\n"
 
 
 @pytest.mark.parametrize("workers", [1, 3])

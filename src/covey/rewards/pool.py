@@ -20,7 +20,7 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from contextlib import suppress
 from multiprocessing.connection import Connection
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TextIO
 
 import cloudpickle
 import psutil
@@ -47,11 +47,17 @@ class _Process:
                 [sys.executable, "-P", "-c", _ENTRY, str(theirs.fileno()), str(their_lifeline)],
                 pass_fds=[theirs.fileno(), their_lifeline],
                 stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                text=True,
+                errors="replace",
                 env={**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, sys.path)), "PYTHONUNBUFFERED": "1"},
                 start_new_session=True,  # Ctrl-C passes it by, and killing its group takes its children too
             )
         self.connection = Connection(ours.detach())
         self._setup = setup
+        self._relay = threading.Thread(target=_relay, args=(self._process.stdout,), name="covey-output", daemon=True)
+        self._relay.start()
 
     def load(self) -> bool:
         """Wait until the function is loaded. Returns whether it is async."""
@@ -71,7 +77,16 @@ class _Process:
             with suppress(ProcessLookupError, PermissionError):  # it has ended already
                 os.killpg(self._process.pid, signal.SIGKILL)
         self._lifeline.close()
+        self._relay.join(timeout=5)  # for its last words; but a daemon that it started may hold the pipe for ever
         return self._process.wait()
+
+
+def _relay(output: TextIO) -> None:
+    """Written straight to a terminal, a reward function's prints would tear the progress bars."""
+    with output:
+        for line in output:
+            sys.stdout.write(line)
+            sys.stdout.flush()
 
 
 class Pool:
