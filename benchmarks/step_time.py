@@ -95,6 +95,7 @@ def watch(name: str, command: list[object], arguments: argparse.Namespace) -> li
         alarm.cancel()
     if process.returncode:
         print(f"{name} ended with status {process.returncode}, after {len(steps)} steps.")
+    summarize(name, steps)  # now, since a later run may take long enough to be stopped
     return steps
 
 
@@ -108,7 +109,7 @@ def summarize(name: str, steps: list[Step]) -> None:
         return
     seconds = [step["seconds"] for step in steps[1:]]
     print(
-        f"{name}: {median(steps, 'seconds'):.2f} s a step "
+        f"{name}: {median(steps, 'seconds'):.2f} s a step, as a median "
         f"({min(seconds):.2f} to {max(seconds):.2f} over {len(seconds)}); "
         f"{median(steps, 'response_tokens'):,.0f} response tokens; {steps[0]['seconds']:.0f} s to the end of step 1"
     )
@@ -140,9 +141,6 @@ def main() -> None:
             name = f"TRL ({settings})"
             results[name] = watch(name, [HERE / "trl_peer.py", folder, settings, *sizes], arguments)
 
-    print(f"\n== Medians of the steady steps: {arguments.shape}, {arguments.prompts} x {workload.RESPONSES_PER_PROMPT}")
-    for name, steps in results.items():
-        summarize(name, steps)
     if len(results["covey"]) < arguments.steps:
         sys.exit(1)
     ours = results.pop("covey")
@@ -151,7 +149,7 @@ def main() -> None:
         if abs(median(best, "response_tokens") / median(ours, "response_tokens") - 1) > 0.1:
             print("The token counts differ by over 10%, so the times cannot be compared. Use more prompts or steps.")
         else:
-            print(f"covey is {median(best, 'seconds') / median(ours, 'seconds'):.1f} times as fast as {name}.")
+            print(f"\ncovey is {median(best, 'seconds') / median(ours, 'seconds'):.1f} times as fast as {name}.")
 
 
 if __name__ == "__main__":

@@ -1,11 +1,12 @@
 """TRL's GRPO trainer on the benchmark's work. `step_time.py --trl` runs this once for each of `SETTINGS`.
 
 The peer gets every advantage that does not change the work: weights, gradients and moments all in bf16, where covey
-keeps fp32 masters; Liger's kernels; no recomputation; no logging, dumping or saving; and no cuDNN attention, which
-makes a new plan for every length. It generates with vLLM too, if that is installed.
+keeps fp32 masters; Liger's kernels; no recomputation; no logging, dumping or saving; and an allocator that suits a
+cache that grows with every token. It generates with vLLM too, if that is installed.
 """
 
 import argparse
+import os
 import time
 from importlib.metadata import version
 from importlib.util import find_spec
@@ -21,6 +22,7 @@ def _continuous(**options: Any) -> dict[str, Any]:
 
 SETTINGS: dict[str, dict[str, Any]] = {
     "generate": {},
+    "generate-static": {"cache_implementation": "static"},
     "continuous": _continuous(max_memory_percent=0.3),
     "continuous-graphs": _continuous(max_memory_percent=0.3, use_cuda_graph=True, max_batch_tokens=2048),
     "continuous-128": _continuous(
@@ -29,7 +31,7 @@ SETTINGS: dict[str, dict[str, Any]] = {
 }
 if find_spec("vllm"):
     SETTINGS["vllm"] = {"use_vllm": True, "vllm_mode": "colocate"}
-LARGEST_MICRO_BATCH = 40  # sequences. TRL pads each to the step's longest, and twice as many do not fit in 80 GB
+LARGEST_MICRO_BATCH = 40  # sequences. TRL pads each to the step's longest, so by estimate 80 would not fit in 80 GB
 
 
 def main() -> None:
@@ -40,13 +42,15 @@ def main() -> None:
         parser.add_argument(name, type=int)
     arguments = parser.parse_args()
 
+    os.environ.setdefault("PYTORCH_ALLOC_CONF", "expandable_segments:True")
     import torch
     import transformers
     from datasets import Dataset
     from trl import GRPOConfig, GRPOTrainer
 
     on_gpu = torch.cuda.is_available()
-    torch.backends.cuda.enable_cudnn_sdp(False)
+    # cuDNN's attention makes a new plan for every length, so it pays only where the cache keeps one.
+    torch.backends.cuda.enable_cudnn_sdp(arguments.settings == "generate-static")
     num_samples = arguments.prompts * workload.RESPONSES_PER_PROMPT
     minibatch = num_samples // workload.MINIBATCHES
     micro_batch = max(size for size in range(1, LARGEST_MICRO_BATCH + 1) if minibatch % size == 0)
@@ -78,6 +82,9 @@ def main() -> None:
     def reward(completions: list[str], completion_ids: list[list[int]], **_: Any) -> list[float]:
         step["timing_s/gen"] = time.perf_counter() - step.pop("start")  # scoring is the next thing after generation
         step["response_tokens"] = sum(map(len, completion_ids))
+        print(
+            f"generated in {step['timing_s/gen']:.1f} s", flush=True
+        )  # so that a run that times out still says something
         return [workload.reward(completion) for completion in completions]
 
     class Reporter(transformers.TrainerCallback):
