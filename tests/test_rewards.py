@@ -87,7 +87,7 @@ def test_a_function_gets_the_arguments_that_it_asks_for():
         return {"score": bonus, "seen": repr([data_source, solution_str, ground_truth, extra_info]), "ok": True}
 
     (result,) = score_all(everything, ["text"], options={"bonus": 2})
-    assert result == Score(2.0, {"seen": "['source', 'text', '42', {'level': 3}]", "ok": 1.0})
+    assert result == Score(2.0, {"score": 2.0, "seen": "['source', 'text', '42', {'level': 3}]", "ok": 1.0})
     assert score_all(lambda solution_str: len(solution_str), ["abc"]) == [Score(3.0, {"acc": 3.0})]
     assert values(score_all(lambda **arguments: len(arguments), [""])) == [4]
 

@@ -101,7 +101,8 @@ def _parse_override(override: str) -> tuple[str, Any]:
     if not equals or not key:
         raise UserError(f"Cannot read the override {override!r}. Write it as key=value, such as optimizer.lr=1e-6.")
     annotation = _SETTINGS[key].annotation if key in _SETTINGS else None
-    is_text = annotation in (str, str | None) or (annotation == list[str] and not text.startswith("["))
+    may_be_list = annotation in (list[str], str | list[str], str | list[str] | None)
+    is_text = annotation in (str, str | None) or (may_be_list and not text.startswith("["))
     if is_text and text not in ("null", ""):
         return key, text  # as typed: YAML would make a number of `007` and a mapping of a template
     if key.count(".") > 1 and not text.startswith(("[", "{", '"', "'")):
@@ -155,6 +156,8 @@ def _explain(error: ErrorDetails) -> str:
     problem = error["msg"].removeprefix("Value error, ").removeprefix("Input ")
     if error["type"] == "missing":
         return f"{key} is not set, and has no default."
+    if not key:
+        return f"{problem}."
     if key in _SECTIONS:
         return f"In {key}: {problem}."
     return f"{key} is {error['input']!r}, but {problem}."

@@ -4,6 +4,7 @@ import secrets
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
+    AfterValidator,
     BaseModel,
     BeforeValidator,
     ConfigDict,
@@ -21,6 +22,41 @@ Files = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance
 TopK = Annotated[NonNegativeInt, BeforeValidator(lambda value: 0 if value in (-1, None) else value)]
 TopP = Annotated[float, Field(gt=0, le=1)]
 Beta = Annotated[float, Field(ge=0, lt=1)]
+Share = Annotated[float, Field(ge=0, le=1)]
+Tracker = Literal["file", "tensorboard", "wandb", "mlflow", "swanlab"]
+Trackers = Annotated[list[Tracker], BeforeValidator(lambda value: [value] if isinstance(value, str) else value or [])]
+LossReduction = Literal[
+    "token-mean", "token-sum", "seq-mean-token-sum", "seq-mean-token-mean", "seq-mean-token-sum-norm"
+]
+KlEstimator = Literal["k1", "k2", "k3", "abs", "k1+", "k2+", "k3+", "abs+"]
+
+ADVANTAGES = (
+    "grpo",
+    "gae",
+    "rloo",
+    "remax",
+    "opo",
+    "gpg",
+    "gdpo",
+    "grpo_passk",
+    "reinforce_plus_plus",
+    "reinforce_plus_plus_baseline",
+)
+LOSSES = ("ppo", "gspo", "cispo", "sapo", "gpg", "geo_mean")
+REJECTIONS = (
+    *(f"{scope}_{estimator}" for scope in ("token", "seq_sum", "seq_mean") for estimator in ("k1", "k2", "k3")),
+    "seq_max_k2",
+    "seq_max_k3",
+)
+
+
+def _built_in_or_own(names: tuple[str, ...]) -> AfterValidator:
+    def check(name: str) -> str:
+        if name not in names and ":" not in name:
+            raise ValueError(f"should be one of {', '.join(names)}, or your own function as file.py:name")
+        return name
+
+    return AfterValidator(check)
 
 
 class Section(BaseModel):
@@ -47,6 +83,27 @@ class ModelSettings(Section):
     """Jinja text that replaces the tokenizer's chat template."""
     trust_remote_code: bool = False
     """Run the code that comes with the model."""
+    config_options: dict[str, Any] = {}
+    """Fields of the model's config to change, such as `max_position_embeddings`."""
+
+
+class LoraSettings(Section):
+    rank: NonNegativeInt = 0
+    """Train an adapter of this rank, and leave the model's own weights alone. 0 trains all weights."""
+    alpha: PositiveFloat = 16.0
+    """The adapter's output is scaled by alpha / rank."""
+    targets: str | list[str] = "all-linear"
+    """The modules to adapt, as PEFT takes them: a list of names, or a regular expression."""
+    exclude: str | list[str] | None = None
+    """Modules to leave out, in the same form."""
+    adapter: str | None = None
+    """Start from this PEFT adapter. Its own rank, alpha and targets apply."""
+    reference: Literal["base", "start"] = "base"
+    """What KL terms measure from: the model with no adapter, or with `lora.adapter` as it was at the start."""
+
+    @property
+    def enabled(self) -> bool:
+        return bool(self.rank or self.adapter)
 
 
 class DataSettings(Section):
@@ -69,7 +126,9 @@ class DataSettings(Section):
     max_train_rows: PositiveInt | None = None
     """Use only this many rows: a random subset if `shuffle` is on, else the first."""
     max_val_rows: PositiveInt | None = None
-    """Validate on only the first so many rows."""
+    """Validate on only so many rows: the first, or a random subset if `shuffle_val` is on."""
+    shuffle_val: bool = False
+    """See `max_val_rows`."""
 
     @model_validator(mode="after")
     def _one_source(self) -> Self:
@@ -85,6 +144,10 @@ class SamplingSettings(Section):
     """Responses to each prompt."""
     max_response_length: PositiveInt = 512
     """In tokens, the end token included. It also applies in validation."""
+    max_length: PositiveInt | None = None
+    """A further limit, on a prompt and its response together."""
+    ignore_eos: bool = False
+    """Sample on past end tokens, up to the length limit."""
     temperature: PositiveFloat = 1.0
     """Divides the logits, in the sampler and in the trainer."""
     top_k: TopK = 0
@@ -97,7 +160,11 @@ class ValidationSettings(Section):
     before_training: bool = True
     """Validate before the first step."""
     every: PositiveInt | None = None
-    """Validate every so many steps. The last step is always validated."""
+    """Validate every so many steps."""
+    after_training: bool = True
+    """Validate after the last step."""
+    only: bool = False
+    """Validate once, from the checkpoint if there is one, and do not train."""
     n: PositiveInt = 1
     """Responses to each prompt."""
     temperature: NonNegativeFloat = 0.0
@@ -117,6 +184,16 @@ class RewardSettings(Section):
     """Extra keyword arguments for your function."""
     gsm8k_rule: Literal["strict", "lenient"] = "strict"
     """`strict` is verl's rule, for comparing with published figures. `lenient` finds more answers."""
+    math_rule: Literal["strict", "math-verify"] = "strict"
+    """For MATH and DAPO rows. `strict` is verl's rule for each. `math-verify` lets that package judge."""
+    overlong_tokens: NonNegativeInt = 0
+    """DAPO's length penalty grows from 0 over this many last tokens before the limit. 0 is off."""
+    overlong_penalty: NonNegativeFloat = 1.0
+    """What it takes off the reward at the limit."""
+    overlong_limit: PositiveInt | None = None
+    """That limit. By default, `sampling.max_response_length`."""
+    add_turn_info: bool = False
+    """Add `num_turns`, `tool_rewards` and `turn_scores` to `extra_info`, as verl does."""
     keep_special_tokens: bool = False
     """Leave special tokens in the scored text, except the end token and padding."""
     timeout: PositiveFloat = 60.0
@@ -132,23 +209,121 @@ class RewardSettings(Section):
 
 
 class AlgorithmSettings(Section):
+    advantage: Annotated[str, _built_in_or_own(ADVANTAGES)] = "grpo"
+    """The [advantage estimator](algorithms.md#advantages), or your own as `file.py:name`. `gae` adds a critic."""
     normalize_by_std: bool = True
     """Divide advantages by their group's standard deviation. Off gives Dr. GRPO's advantages."""
+    gamma: Share = 1.0
+    """The discount for each token, in `gae` and `reinforce_plus_plus`."""
+    lam: Share = 1.0
+    """GAE's lambda."""
+    output_weights: dict[str, float] = {}
+    """For `gdpo`: the outputs of the reward function to learn from, each with its weight."""
+    loss: Annotated[str, _built_in_or_own(LOSSES)] = "ppo"
+    """The [policy loss](algorithms.md#losses), or your own as `file.py:name`."""
     clip_low: NonNegativeFloat = 0.2
     """The probability ratio is clipped at 1 minus this."""
     clip_high: NonNegativeFloat = 0.2
     """And at 1 plus this."""
     dual_clip: Annotated[float, Field(gt=1)] = 3.0
     """Where the advantage is negative, the ratio counts for at most this."""
+    tau_pos: PositiveFloat = 1.0
+    """The steepness of `sapo`'s gate where the advantage is positive."""
+    tau_neg: PositiveFloat = 1.05
+    """And elsewhere."""
+    reduction: LossReduction = "token-mean"
+    """How the tokens' losses become one number."""
+    reduction_length: PositiveFloat | None = None
+    """What `seq-mean-token-sum-norm` divides by. By default, `sampling.max_response_length`."""
     kl_coef: NonNegativeFloat = 0.0
-    """Weight of the KL loss to the starting model. At 0, no reference model is loaded."""
+    """Weight of the KL loss to the reference, which is the starting model."""
+    kl_estimator: KlEstimator = "k3"
+    """For the KL loss. A `+` keeps the value, and takes the gradient of `k2`."""
     entropy_coef: float = 0.0
     """Weight of the entropy bonus."""
+    options: dict[str, Any] = {}
+    """Extra keyword arguments for your own estimator or loss."""
+
+    @model_validator(mode="after")
+    def _gdpo_has_outputs(self) -> Self:
+        if self.advantage == "gdpo" and not self.output_weights:
+            raise ValueError("gdpo needs algorithm.output_weights, such as {accuracy: 1, format: 0.5}")
+        return self
+
+
+class KlPenaltySettings(Section):
+    coef: NonNegativeFloat = 0.0
+    """Take this times the KL to the reference off each token's reward. 0 is off."""
+    estimator: KlEstimator = "k1"
+    """Of that KL."""
+    target: PositiveFloat | None = None
+    """Adapt `coef` after each step, to steer a response's mean KL to this."""
+    horizon: PositiveFloat = 10_000.0
+    """`coef` changes by at most 20% in about this many responses."""
+
+
+class CorrectionSettings(Section):
+    weights: Literal["token", "sequence"] | None = None
+    """Weigh each token's loss by the trainer's probability over the sampler's, of that token or its whole response."""
+    max_weight: PositiveFloat = 2.0
+    """Larger weights are cut down to this."""
+    min_weight: PositiveFloat | None = None
+    """If set, a weight below this or above `max_weight` becomes 0."""
+    normalize: bool = False
+    """Divide the weights by their mean."""
+    reject: dict[str, PositiveFloat | tuple[PositiveFloat, PositiveFloat]] = {}
+    """Leave out tokens or responses that fail these [tests](algorithms.md#sampler-correction), each with its bound."""
+    bypass: bool = False
+    """Measure the loss's ratio from the sampler's log-probabilities, in place of the trainer's old ones."""
+
+    @model_validator(mode="after")
+    def _bounds_make_sense(self) -> Self:
+        if self.min_weight and self.min_weight > self.max_weight:
+            raise ValueError("correction.min_weight is above correction.max_weight")
+        for name, bound in self.reject.items():
+            if name not in REJECTIONS:
+                raise ValueError(f"correction.reject has no test {name!r}; there are {', '.join(REJECTIONS)}")
+            if isinstance(bound, tuple) and not name.endswith("k1"):
+                raise ValueError(f"correction.reject.{name} takes one upper bound, not two")
+            if name.endswith("k1") and (bound[0] > bound[1] if isinstance(bound, tuple) else bound < 1):
+                raise ValueError(f"correction.reject.{name} would reject everything; give [low, high], or high >= 1")
+        return self
+
+
+class CriticSettings(Section):
+    enabled: bool | None = None
+    """Train a critic. By default, only for `algorithm.advantage=gae`."""
+    path: str | None = None
+    """The model that it starts from, with a new value head unless it has one. By default, `model.path`."""
+    config_options: dict[str, Any] | None = None
+    """As in `model`. By default, those if it starts from `model.path`, and else none."""
+    clip: PositiveFloat = 0.5
+    """The value loss is clipped at this distance from the values that the step began with."""
+    warmup_steps: NonNegativeInt = 0
+    """The policy is not updated in this many first steps."""
+    prompts_per_update: PositiveInt | None = None
+    """By default, as in `train`."""
+    passes: PositiveInt | None = None
+    """By default, as in `train`."""
+    reshuffle: bool | None = None
+    """By default, as in `train`."""
+    reduction: LossReduction | None = None
+    """By default, as in `algorithm`."""
 
 
 class OptimizerSettings(Section):
     lr: NonNegativeFloat = 1e-6
-    """AdamW's learning rate."""
+    """AdamW's learning rate, at its peak."""
+    schedule: Literal["constant", "cosine"] = "constant"
+    """What the rate does after warming up. It changes once a step, not once an update."""
+    warmup_steps: NonNegativeInt = 0
+    """The rate rises over this many steps, from 0 in the first."""
+    warmup_ratio: Share = 0.0
+    """The same as a share of the run, if `warmup_steps` is 0."""
+    min_lr_ratio: Share = 0.0
+    """The share of `lr` that `cosine` falls to."""
+    cycles: PositiveFloat = 0.5
+    """Periods of the cosine in the run."""
     betas: tuple[Beta, Beta] = (0.9, 0.999)
     """AdamW's decay rates."""
     eps: PositiveFloat = 1e-8
@@ -163,6 +338,11 @@ class OptimizerSettings(Section):
     """An update whose gradient is not finite is skipped. This many in a row stop the run."""
 
 
+class CriticOptimizerSettings(OptimizerSettings):
+    lr: NonNegativeFloat = 1e-5
+    """The critic's learning rate, at its peak."""
+
+
 class TrainSettings(Section):
     prompts_per_step: PositiveInt = 128
     """Prompts sampled in each step."""
@@ -170,10 +350,33 @@ class TrainSettings(Section):
     """Prompts in each mini-batch. By default, the whole step's."""
     passes: PositiveInt = 1
     """Times that a step goes through its mini-batches."""
+    reshuffle: bool = False
+    """Deal the groups into new mini-batches for each pass."""
     epochs: PositiveInt = 1
     """Times that the run goes through the rows. Those left over from an epoch's last full step are not drawn."""
     steps: PositiveInt | None = None
     """Run exactly this many steps, however many epochs that takes."""
+    max_epochs: PositiveInt | None = None
+    """End after this many epochs even so. The rate's schedule still counts `steps`."""
+    filter_by: str | None = None
+    """DAPO's filter: replace groups whose responses all tie on this output of the reward, such as `acc` or `reward`."""
+    max_filter_rounds: PositiveInt = 50
+    """Stop the run if this many batches of prompts do not fill one step."""
+
+
+class CheckpointSettings(Section):
+    every: PositiveInt | None = None
+    """Save every so many steps, and after the last."""
+    keep: PositiveInt | None = None
+    """Keep only this many of the newest."""
+    best: str | None = None
+    """Also save and keep the step at which this validation metric was highest."""
+    export: bool = False
+    """Put a model that Transformers loads in each, at `actor/huggingface`."""
+    resume: str = "auto"
+    """`auto` goes on from the run folder's latest, if it has one. `never` does not. Or a `global_step_<s>` folder."""
+    grace_seconds: PositiveFloat = 300.0
+    """After a signal, how long finishing the step's updates and saving may take."""
 
 
 class SystemSettings(Section):
@@ -201,9 +404,21 @@ class RunSettings(Section):
     dir: str | None = None
     """The run folder. By default, a new one in `runs/`, named after the recipe."""
     name: str = "run"
-    """Names the default run folder. A recipe file gives its own name."""
+    """Names the default run folder, and the run in trackers. A recipe file gives its own name."""
+    reuse_dir: bool = False
+    """If `dir` holds a run that is not resumed, move that into `earlier-<n>/`. `checkpoint.every` implies this."""
+    trackers: Trackers = []
+    """Where else the metrics go."""
+    project: str = "covey"
+    """The project in trackers."""
+    tracked_samples: NonNegativeInt = 0
+    """Send trackers this many responses from each validation."""
     dump_samples: bool = True
     """Write every response to the run folder."""
+    samples_dir: str | None = None
+    """Write the training responses here instead, even if `dump_samples` is off."""
+    validation_dir: str | None = None
+    """The same for validation."""
     save_model: bool = True
     """Write the model to the run folder when the run ends or is stopped."""
     max_sampler_kl: PositiveFloat = 0.01
@@ -214,12 +429,41 @@ class Recipe(Section):
     seed: NonNegativeInt = Field(default_factory=lambda: secrets.randbelow(2**31))
     """Decides the order of the data and every sample. By default, one is drawn and recorded."""
     model: ModelSettings
+    lora: LoraSettings = LoraSettings()
     data: DataSettings
     sampling: SamplingSettings = SamplingSettings()
     validation: ValidationSettings = ValidationSettings()
     reward: RewardSettings = RewardSettings()
     algorithm: AlgorithmSettings = AlgorithmSettings()
+    kl_penalty: KlPenaltySettings = KlPenaltySettings()
+    correction: CorrectionSettings = CorrectionSettings()
     optimizer: OptimizerSettings = OptimizerSettings()
+    critic: CriticSettings = CriticSettings()
+    critic_optimizer: CriticOptimizerSettings = CriticOptimizerSettings()
     train: TrainSettings = TrainSettings()
+    checkpoint: CheckpointSettings = CheckpointSettings()
     system: SystemSettings = SystemSettings()
     run: RunSettings = RunSettings()
+
+    @property
+    def has_critic(self) -> bool:
+        return self.algorithm.advantage == "gae" if self.critic.enabled is None else self.critic.enabled
+
+    @property
+    def has_reference(self) -> bool:
+        return bool(self.algorithm.kl_coef or self.kl_penalty.coef)
+
+    @model_validator(mode="after")
+    def _sections_agree(self) -> Self:
+        validates = self.data.val_files or self.data.task
+        if self.algorithm.advantage == "gae" and not self.has_critic:
+            raise ValueError("algorithm.advantage=gae needs a critic, but critic.enabled is off")
+        if self.algorithm.advantage == "grpo_passk" and self.sampling.n < 2:
+            raise ValueError("algorithm.advantage=grpo_passk compares responses, so sampling.n must be 2 or more")
+        if self.reward.overlong_tokens > (limit := self.reward.overlong_limit or self.sampling.max_response_length):
+            raise ValueError(f"reward.overlong_tokens is more than the length limit, {limit}; lower it")
+        if (self.validation.only or self.checkpoint.best) and not validates:
+            raise ValueError("validation.only and checkpoint.best need validation rows; set data.val_files")
+        if self.kl_penalty.target and not self.kl_penalty.coef:
+            raise ValueError("kl_penalty.target cannot steer a coefficient of 0; set kl_penalty.coef")
+        return self

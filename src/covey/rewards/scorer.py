@@ -12,6 +12,7 @@ from covey.types import Failure, Group, Row, Score, T
 
 FIRST_RETRY_SECONDS, LONGEST_RETRY_SECONDS = 0.25, 30
 GIVEN_IN_PYTHON = "<python>"  # how a recipe records a function that it cannot name
+SINGLE_TURN = {"num_turns": 2, "tool_rewards": [], "turn_scores": []}  # verl counts the prompt as a turn
 
 
 class FunctionScorer(Generic[T]):
@@ -29,6 +30,7 @@ class FunctionScorer(Generic[T]):
         self._pool = Pool(own or rules.compute_score, options, settings.workers, settings.concurrency, settings.timeout)
         self._solution = solution
         self._retries = settings.retries
+        self._turn_info = SINGLE_TURN if settings.add_turn_info else {}
 
     async def score(self, group: Group[T]) -> list[Score | Failure]:
         row = group.draw.row
@@ -39,7 +41,7 @@ class FunctionScorer(Generic[T]):
             "data_source": row.data_source,
             "solution_str": solution,
             "ground_truth": row.ground_truth,
-            "extra_info": row.extra_info,
+            "extra_info": {**row.extra_info, **self._turn_info},
         }
         for attempt in range(self._retries + 1):
             if attempt:
@@ -49,8 +51,7 @@ class FunctionScorer(Generic[T]):
                 break
         if outcome.problem:
             return Failure(outcome.problem + (f", on the last of {attempt + 1} tries" if attempt else ""))
-        details = dict(outcome.outputs)
-        return Score(float(details.pop("score")), details)
+        return Score(outcome.score, outcome.outputs)
 
     def close(self) -> None:
         self._pool.close()

@@ -6,21 +6,18 @@ is started afresh, not forked, and imports little: it never touches torch or run
 
 import asyncio
 import fcntl
-import importlib
 import inspect
 import math
 import os
 import sys
-import traceback
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from importlib.machinery import SourceFileLoader
-from importlib.util import module_from_spec, spec_from_loader
 from multiprocessing.connection import Connection
-from pathlib import Path
 from typing import Any
 
 import cloudpickle
+
+from covey.functions import describe_error, load_function
 
 ARGUMENTS = ("data_source", "solution_str", "ground_truth", "extra_info")
 
@@ -33,8 +30,9 @@ class Setup:
 
 @dataclass(frozen=True)
 class Outcome:
-    """What became of one call: its outputs, `score` among them, or else a problem."""
+    """What became of one call: its score and named outputs, or else a problem."""
 
+    score: float = math.nan
     outputs: dict[str, float | str] = field(default_factory=dict)
     problem: str | None = None
     worth_retrying: bool = False
@@ -47,10 +45,10 @@ def main() -> None:
     sys.path[:] = setup.import_path
     try:
         reference, options = cloudpickle.loads(setup.reward)
-        function = _load(reference) if isinstance(reference, str) else reference
+        function = load_function(reference, "compute_score") if isinstance(reference, str) else reference
         call = _bind(function, options)
     except (Exception, SystemExit) as error:
-        connection.send((_describe(error), False))
+        connection.send((describe_error(error), False))
         return
     is_async = inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
     connection.send((None, is_async))
@@ -90,30 +88,6 @@ def _die_when_closed(lifeline: int) -> None:
     fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
 
 
-def _load(function: str) -> Callable[..., Any]:
-    location, colon, name = function.rpartition(":")
-    if not colon:
-        location, name = function, "compute_score"
-    module = _import_file(Path(location).expanduser()) if location.endswith(".py") or "/" in location else None
-    module = module or importlib.import_module(location)
-    if not callable(getattr(module, name, None)):
-        own = [key for key, value in vars(module).items() if getattr(value, "__module__", None) == module.__name__]
-        raise LookupError(f"{location} has no function {name!r}; it defines {', '.join(own) or 'none'}")
-    return getattr(module, name)
-
-
-def _import_file(path: Path) -> Any:
-    if not path.is_file():
-        raise FileNotFoundError(f"there is no file {path.absolute()}")
-    sys.path.append(str(path.resolve().parent))  # so that it can import its neighbours
-    loader = SourceFileLoader("covey_user_reward", str(path))
-    spec = spec_from_loader(loader.name, loader)
-    assert spec is not None
-    module = sys.modules[loader.name] = module_from_spec(spec)
-    loader.exec_module(module)
-    return module
-
-
 def _bind(function: Callable[..., Any], options: Mapping[str, Any]) -> Callable[[dict[str, Any]], Any]:
     """Call by keyword, with `options` and as many of `ARGUMENTS` as the function takes."""
     signature = inspect.signature(function)
@@ -129,18 +103,19 @@ def _bind(function: Callable[..., Any], options: Mapping[str, Any]) -> Callable[
 
 
 def _interpret(result: Any) -> Outcome:
-    outputs = dict(result) if isinstance(result, Mapping) else {"score": result, "acc": result}
+    outputs = dict(result) if isinstance(result, Mapping) else {"acc": result}
     plain: dict[str, float | str] = {}
     for name, value in outputs.items():
         if (number := _as_number(value)) is None:
             plain[str(name)] = str(value)
         else:
             plain[str(name)] = number
-    if not isinstance(plain.get("score"), float):
+    score = plain.get("score" if isinstance(result, Mapping) else "acc")
+    if not isinstance(score, float):
         return Outcome(problem=f"it returned {result!r:.200}, not a finite number or a dict with one under 'score'")
     if plain.get("acc") == "nan":  # left out of the mean, it would flatter the accuracy
         return Outcome(problem="it returned NaN under 'acc'")
-    return Outcome(plain)
+    return Outcome(score, plain)
 
 
 def _as_number(value: Any) -> float | None:
@@ -151,13 +126,4 @@ def _as_number(value: Any) -> float | None:
 
 
 def _raised(error: BaseException) -> Outcome:
-    return Outcome(problem=f"it raised {_describe(error)}", worth_retrying=True)
-
-
-def _describe(error: BaseException) -> str:
-    """The error, and the line of the user's file that it came from."""
-    ours = (__file__, importlib.__file__, "<frozen", str(Path(asyncio.__file__).parent))
-    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(ours)]
-    in_same_file = [frame for frame in frames if frame.filename == frames[0].filename]
-    where = f" (at {in_same_file[-1].filename}, line {in_same_file[-1].lineno})" if frames else ""
-    return f"{type(error).__name__}: {str(error)[:500]}{where}"
+    return Outcome(problem=f"it raised {describe_error(error)}", worth_retrying=True)
