@@ -25,8 +25,12 @@ logger = logging.getLogger(__name__)
 MAX_BACKLOG = 10_000
 STALL_SECONDS = 300  # a little longer than MLflow goes on retrying a request
 _ENTRY = "from covey.run.trackers.worker import main; main()"
-# Otherwise the clients report to their makers even when they log to disk. MLflow reads its switch on import.
-_NO_TELEMETRY = {"WANDB_ERROR_REPORTING": "false", "MLFLOW_DISABLE_TELEMETRY": "true"}
+# Without these, the clients go online even when they log to disk.
+_NO_TELEMETRY = {
+    "WANDB_ERROR_REPORTING": "false",
+    "MLFLOW_DISABLE_TELEMETRY": "true",  # read on import
+    "PIP_DISABLE_PIP_VERSION_CHECK": "1",  # SwanLab runs `pip list`
+}
 
 
 class Relay:
