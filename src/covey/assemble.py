@@ -61,7 +61,7 @@ def prepare(recipe: Recipe, reward: Callable[..., Any] | None = None) -> Iterato
     has_own_reward = bool(reward or recipe.reward.function)
     dataset = read_dataset(recipe.data, recipe.seed)
     if not has_own_reward:
-        check_rules_apply([*dataset.train, *dataset.validation], recipe.reward.gsm8k_rule)
+        check_rules_apply([*dataset.train, *dataset.validation], recipe.reward)
     with closing(FunctionScorer[TextSample](recipe.reward, lambda sample: sample.text, reward)) as scorer:
         config = models.load_config(recipe.model)
         skeleton = models.load_skeleton(recipe.model, copy.deepcopy(config))

@@ -2,43 +2,110 @@
 
 import re
 from decimal import Decimal
+from enum import Enum, auto
 from typing import Any
 
-SOURCES = ("openai/gsm8k", "covey/lookup")
+from covey.data.boxes import boxed_answer, last_box
+from covey.rewards import dapo, geo3k, math, symbolic
+
+
+class Rule(Enum):
+    GSM8K = auto()
+    MATH = auto()
+    DAPO = auto()
+    GEO3K = auto()
+    LOOKUP = auto()
+
+
+SOURCES = {  # a final * stands for any ending
+    "openai/gsm8k": Rule.GSM8K,
+    "lighteval/MATH": Rule.MATH,
+    "DigitalLearningGmbH/MATH-lighteval": Rule.MATH,
+    "HuggingFaceH4/MATH-500": Rule.MATH,
+    "math": Rule.DAPO,
+    "math_dapo": Rule.DAPO,
+    "math_dapo_reasoning": Rule.DAPO,
+    "aime*": Rule.DAPO,
+    "hiyouga/geometry3k": Rule.GEO3K,
+    "covey/lookup": Rule.LOOKUP,
+}
+ONLY_IN_VERL = ("numina_*", "searchR1_*", "codecontests", "apps", "codeforces", "taco")
+GSM8K_WINDOW = 300  # how many of a response's last characters the strict rule searches
 
 _NUMBER = r"-?(?:\d+(?:,\d{3})*(?:\.\d+)?|\.\d+)"
 
 
-def compute_score(data_source: str, solution_str: str, ground_truth: Any, gsm8k_rule: str) -> dict[str, float]:
-    truth = as_text(ground_truth)
-    answer: object
-    expected: object
-    if data_source == "covey/lookup":
-        answer, expected = _only_number(solution_str), truth
-    elif gsm8k_rule == "strict":
-        answer, expected = _marked_answer(solution_str), truth
-    else:
-        answer, expected = _final_number(solution_str), _final_number(truth)
-    correct = float(answer is not None and answer == expected)
-    return {"score": correct, "acc": correct, "no_answer": float(answer is None)}
+def compute_score(
+    data_source: str, solution_str: str, ground_truth: Any, gsm8k_rule: str = "strict", math_rule: str = "strict"
+) -> dict[str, float | str]:
+    rule, truth = rule_for(data_source), as_text(ground_truth)
+    answer, right = _judge(rule, solution_str, truth, gsm8k_rule, math_rule)
+    outputs: dict[str, float | str] = {"score": float(right), "acc": float(right), "no_answer": float(answer is None)}
+    if rule is Rule.DAPO:
+        outputs.update(score=1.0 if right else -1.0, pred=dapo.NO_ANSWER if answer is None else answer)
+    elif rule is Rule.GEO3K:
+        well_formed = geo3k.is_well_formed(solution_str)
+        score = geo3k.score(right, well_formed)
+        # verl's `acc` is the whole score here, and curves are compared with verl's.
+        outputs.update(score=score, acc=score, correct=float(right), format=float(well_formed))
+    return outputs
+
+
+def rule_for(data_source: str) -> Rule:
+    for pattern, rule in SOURCES.items():
+        if _matches(data_source, pattern):
+            return rule
+    if any(_matches(data_source, pattern) for pattern in ONLY_IN_VERL):
+        raise NotImplementedError(f"verl has a built-in reward for the data_source {data_source!r}, but covey has none")
+    raise NotImplementedError(
+        f"no built-in reward fits the data_source {data_source!r}; there is one for each of {', '.join(SOURCES)}"
+    )
 
 
 def as_text(ground_truth: Any) -> str:
     """A table with a gap in its column of answers stores 72 as 72.0."""
     is_whole = isinstance(ground_truth, float) and ground_truth.is_integer()
-    return str(int(ground_truth) if is_whole else ground_truth)
+    return "" if ground_truth is None else str(int(ground_truth) if is_whole else ground_truth)
+
+
+def marked_answer(text: str) -> str | None:
+    """verl's rule for GSM8K, which is compared as text: `72.` is not `72`."""
+    marked = re.findall(r"#### (-?[0-9.,]+)", text[-GSM8K_WINDOW:])
+    return marked[-1].replace(",", "") if marked else None
+
+
+def _matches(data_source: str, pattern: str) -> bool:
+    return data_source.startswith(pattern[:-1]) if pattern.endswith("*") else data_source == pattern
+
+
+def _judge(rule: Rule, response: str, truth: str, gsm8k_rule: str, math_rule: str) -> tuple[str | None, bool]:
+    """The answer that was found, and whether it is right."""
+    match rule:
+        case Rule.MATH | Rule.DAPO if math_rule == "math-verify":
+            return symbolic.judge(symbolic.excerpt(response), truth)
+        case Rule.MATH:
+            answer = boxed_answer(response)
+            return answer, answer is not None and math.are_equal(answer, truth)
+        case Rule.DAPO:
+            return dapo.judge(response, truth)
+        case Rule.GEO3K:
+            answer = last_box(response)
+            return answer, geo3k.is_right(answer, truth)
+        case Rule.GSM8K if gsm8k_rule == "lenient":
+            number = _final_number(response)
+            return (None, False) if number is None else (str(number), number == _final_number(truth))
+        case Rule.GSM8K:
+            answer = marked_answer(response)
+            return answer, answer == truth
+        case Rule.LOOKUP:
+            answer = _only_number(response)
+            return answer, answer == truth
 
 
 def _only_number(text: str) -> str | None:
     """A reply that lists several numbers has not answered."""
     numbers = re.findall(r"\d+", text)
     return numbers[0] if len(numbers) == 1 else None
-
-
-def _marked_answer(text: str) -> str | None:
-    """verl's rule, which is compared as text: `72.` is not `72`."""
-    marked = re.findall(r"#### (-?[0-9.,]+)", text[-300:])
-    return marked[-1].replace(",", "") if marked else None
 
 
 def _final_number(text: str) -> Decimal | None:
