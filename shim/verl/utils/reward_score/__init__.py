@@ -1,0 +1,25 @@
+"""covey's built-in rewards, with the names, arguments and results that they have in verl."""
+
+from typing import Any
+
+from covey.rewards import rules
+
+
+def default_compute_score(
+    data_source: str,
+    solution_str: str,
+    ground_truth: Any,
+    extra_info: dict[str, Any] | None = None,
+    sandbox_fusion_url: str | None = None,
+    concurrent_semaphore: Any = None,
+    memory_limit_mb: int | None = None,
+    **kwargs: Any,
+) -> float | dict[str, Any]:
+    """No rule here reads the optional arguments. A source without a rule raises NotImplementedError."""
+    outputs = rules.compute_score(data_source, solution_str, ground_truth)
+    if "pred" in outputs:
+        return {"score": outputs["score"], "acc": bool(outputs["acc"]), "pred": outputs["pred"]}
+    return float(outputs["score"])
+
+
+_default_compute_score = default_compute_score  # its older name
