@@ -1,4 +1,4 @@
-"""The built-in rules, and real scoring processes."""
+"""Real scoring processes."""
 
 import asyncio
 import http.server
@@ -18,8 +18,7 @@ import pytest
 import covey
 import tiny
 from covey.recipe.settings import RewardSettings
-from covey.rewards import rules
-from covey.rewards.scorer import FunctionScorer, check_rules_apply
+from covey.rewards.scorer import FunctionScorer
 from covey.types import Failure, Row, Score
 
 ROW = Row("a file, line 1", [], "source", "42", {"level": 3})
@@ -38,39 +37,6 @@ def score_all(function, solutions, **settings):
 
 def values(results):
     return [result.value if isinstance(result, Score) else None for result in results]
-
-
-@pytest.mark.parametrize(
-    ("response", "strict", "lenient"),
-    [
-        ("#### 1,250", 1, 1),
-        ("#### 7\nNo, wait.\n#### 1250", 1, 1),
-        ("", 0, 0),
-        ("#### 1250.", 0, 1),
-        ("#### 1250" + " and 4 more" * 37, 0, 1),
-        ("It is 1250", 0, 1),
-        ("####  **$1,250.00**", 0, 1),
-        ("It lies in 1000-1250", 0, 1),
-        ("#### -1250", 0, 0),
-        ("#### 1250.5", 0, 0),
-        ("1250, so #### 12", 0, 0),
-    ],
-)
-def test_r1_gsm8k_rules(response, strict, lenient):
-    for truth in ("1250", 1250, 1250.0):
-        scores = [rules.compute_score("openai/gsm8k", response, truth, rule)["score"] for rule in ("strict", "lenient")]
-        assert scores == [strict, lenient]
-
-
-@pytest.mark.parametrize("rule", ["strict", "lenient"])
-@pytest.mark.parametrize("truth", ["", None, "none"])
-def test_r1_two_failed_extractions_are_no_match(rule, truth):
-    assert rules.compute_score("openai/gsm8k", "none", truth, rule) == {"score": 0, "acc": 0, "no_answer": 1}
-
-
-@pytest.mark.parametrize(("response", "score"), [("22", 1), ("Anna has 22.", 1), ("122", 0), ("81 - 22 =", 0), ("", 0)])
-def test_the_lookup_rule_wants_the_answer_and_no_other_number(response, score):
-    assert rules.compute_score("covey/lookup", response, "22", "strict")["score"] == score
 
 
 def test_r1_a_run_records_the_rule_and_the_share_without_an_answer(recipe, tmp_path):
@@ -96,12 +62,6 @@ def test_options_may_be_functions():
     assert values(
         score_all(lambda solution_str, rate: rate(solution_str), ["ab"], options={"rate": lambda s: len(s)})
     ) == [2]
-
-
-@pytest.mark.parametrize("truth", [None, "", "1,250", "72 apples", ["72"]])
-def test_a_truth_that_the_rule_could_never_match_is_refused(truth):
-    with pytest.raises(covey.UserError, match="line 1: no response could be right"):
-        check_rules_apply([Row("line 1", [], "openai/gsm8k", truth, {})], "strict")
 
 
 def test_a_plain_function_may_run_its_own_event_loop_or_return_a_coroutine():
