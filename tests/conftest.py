@@ -1,3 +1,4 @@
+import json
 import os
 from pathlib import Path
 
@@ -50,3 +51,9 @@ def shared():
     if not folder.is_dir():
         pytest.skip("needs the reference data in ../shared")
     return folder
+
+
+@pytest.fixture(scope="session")
+def commands(shared):
+    """Real verl command lines, by name."""
+    return {command["name"]: command["args"] for command in json.loads((shared / "commands" / "llm.json").read_text())}

@@ -1,19 +1,26 @@
-"""The maths: by hand, and against numbers from verl's own functions where those are at hand."""
+"""The maths, by hand. `test_vectors.py` has the same against numbers from verl's own functions."""
 
-import json
 import math
 
 import pytest
 import torch
 
-from covey.algorithms.advantages import GroupAdvantages, grpo
-from covey.algorithms.losses import PolicyLoss, clipped_loss, low_variance_kl
-from covey.recipe.settings import AlgorithmSettings
-from covey.rewards import rules
-from covey.run.summaries import validation_metrics
+from covey.algorithms import advantages, losses
+from covey.algorithms.annotators import Advantages
+from covey.algorithms.corrections import accepted, importance_weights
+from covey.algorithms.kl import adapted_coefficient, estimate_kl
+from covey.algorithms.objectives import PolicyLoss
+from covey.algorithms.reductions import Counts
+from covey.algorithms.schedules import learning_rate
+from covey.recipe import load_recipe
+from covey.recipe.settings import ADVANTAGES, LOSSES, AlgorithmSettings, CorrectionSettings, OptimizerSettings
 from covey.seeds import derive_key
 from covey.stats import Stat, merge, spread
 from covey.types import Column, Draw, Group, Row, Score
+
+
+def grpo(scores):
+    return advantages.grpo(scores[:, None], torch.zeros(len(scores), dtype=torch.long), normalize_by_std=True)
 
 
 def double(values):
@@ -39,7 +46,8 @@ def test_n5_groups_are_found_by_identity_whatever_their_size_and_order():
         )
         for index, rewards in [(2, [2.000, 2.001]), (0, [1, 0, 0, 0]), (1, [0.3, 0.3, 0.3])]
     ]
-    found = {g.draw.index: g.columns[Column.ADVANTAGE][:, 0].tolist() for g in GroupAdvantages(True).annotate(groups)}
+    annotated = Advantages(AlgorithmSettings()).annotate(groups)
+    found = {group.draw.index: group.columns[Column.ADVANTAGE][:, 0].tolist() for group in annotated}
     assert found == {
         0: pytest.approx([1.5, -0.5, -0.5, -0.5], abs=1e-3),
         1: [0, 0, 0],
@@ -53,7 +61,7 @@ def test_n5_groups_are_found_by_identity_whatever_their_size_and_order():
 )
 def test_the_clipped_loss(ratio, advantage, loss, gradient):
     log_ratio = double(math.log(ratio)).requires_grad_()
-    value, _ = clipped_loss(log_ratio, double(advantage), clip_low=0.2, clip_high=0.3, dual_clip=3)
+    value, _ = losses.ppo(log_ratio, double(0), double(advantage), clip_low=0.2, clip_high=0.3, dual_clip=3)
     value.backward()
     assert (value.item(), log_ratio.grad.item()) == pytest.approx((loss, gradient))
 
@@ -61,8 +69,8 @@ def test_the_clipped_loss(ratio, advantage, loss, gradient):
 def test_the_kl_and_entropy_terms_divide_by_the_minibatchs_count():
     zeros = torch.zeros(1, 2)
     columns = {Column.OLD_LOGPROB: zeros, Column.ADVANTAGE: zeros, Column.REFERENCE_LOGPROB: zeros + 1}
-    loss = PolicyLoss(AlgorithmSettings(kl_coef=0.5, entropy_coef=0.1))
-    value = loss(zeros, zeros + 3, {Column.MASK: torch.tensor([[True, False]]), **columns}, num_tokens=4).value
+    loss = PolicyLoss(load_recipe("quickstart", ["algorithm.kl_coef=0.5", "algorithm.entropy_coef=0.1"]))
+    value = loss(zeros, zeros + 3, {Column.MASK: torch.tensor([[True, False]]), **columns}, Counts(4, 2)).value
     assert value.item() == pytest.approx((0.5 * (math.e - 2) - 0.1 * 3) / 4)
 
 
@@ -76,85 +84,74 @@ def test_a_seeds_streams_never_change():
     assert derive_key(0, "train", 1, 2) == 6532432334001506813
 
 
-@pytest.fixture(scope="module")
-def cases(shared):
-    vectors = json.loads((shared / "vectors" / "llm.json").read_text())
-
-    def select(kind, **wanted):
-        found = [
-            (vectors["inputs"].get(case["input"]), case["params"], case["expect"])
-            for case in vectors["cases"]
-            if case["kind"] == kind and wanted.items() <= case["params"].items()
-        ]
-        assert found
-        return found
-
-    return select
+def test_every_name_in_the_settings_has_its_function():
+    assert (tuple(advantages.ESTIMATORS), tuple(losses.POLICY_LOSSES)) == (ADVANTAGES, LOSSES)
 
 
-def assert_matches(actual, expected):
-    torch.testing.assert_close(actual, double(expected), rtol=1e-6, atol=1e-7)
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("rloo", [1, -0.5, -0.5]),
+        ("opo", [5 / 6, -1 / 6, -1 / 6]),
+        ("gpg", [2.0, -1, -1]),
+        ("grpo_passk", [3**0.5, 0, 0]),
+        ("remax", [0.75, -0.25, -0.25]),
+    ],
+)
+def test_the_estimators_of_one_number_for_each_response(name, expected):
+    mask = torch.arange(3) < torch.tensor([[1], [2], [3]])
+    group = Group(
+        Draw(0, Row("", [], "", None, {}), 3), [], {Column.MASK: mask}, [*map(Score, [1, 0, 0])], baseline=0.25
+    )
+    (group,) = Advantages(AlgorithmSettings(advantage=name)).annotate([group])
+    torch.testing.assert_close(group.columns[Column.ADVANTAGE], torch.tensor(expected)[:, None] * mask)
 
 
-def test_advantages_match_verl(cases):
-    for inputs, params, expected in cases("advantage", estimator="grpo"):
-        rewards, advantages = double(inputs["rewards"]).sum(1), torch.zeros(len(inputs["group"]), dtype=torch.float64)
-        for label in set(inputs["group"]):
-            members = torch.tensor([group == label for group in inputs["group"]])
-            advantages[members] = grpo(rewards[members], params.get("norm_adv_by_std_in_grpo", True))
-        assert_matches(advantages[:, None] * double(inputs["mask"]), expected["advantages"])
+@pytest.mark.parametrize("name", ["rloo", "opo", "gpg", "grpo_passk", "reinforce_plus_plus_baseline"])
+def test_n5_a_tied_group_has_no_advantage_at_all(name):
+    mask = torch.arange(3) < torch.tensor([[1], [2], [3]])
+    group = Group(Draw(0, Row("", [], "", None, {}), 3), [], {Column.MASK: mask}, [Score(0.1)] * 3)
+    assert not Advantages(AlgorithmSettings(advantage=name)).annotate([group])[0].columns[Column.ADVANTAGE].any()
 
 
-def test_the_policy_loss_matches_verl(cases):
-    for inputs, params, expected in cases(
-        "policy_loss", loss_mode="vanilla", loss_agg_mode="token-mean", use_is_weights=False
-    ):
-        mask, logprob = double(inputs["mask"]).bool(), double(inputs["logp"]).requires_grad_()
-        clips = {"clip_low": "clip_ratio_low", "clip_high": "clip_ratio_high", "dual_clip": "clip_ratio_c"}
-        settings = AlgorithmSettings(**{ours: params[theirs] for ours, theirs in clips.items()})
-        columns = {Column.OLD_LOGPROB: double(inputs["old_logp"]), Column.ADVANTAGE: double(inputs["advantages"])}
-        loss = PolicyLoss(settings)(logprob, logprob, {Column.MASK: mask, **columns}, int(mask.sum()))
-        if not mask.any():
-            assert loss.value == 0  # verl gives NaN
-            continue
-        loss.value.backward()
-        assert_matches(loss.value, expected["loss"])
-        assert_matches(logprob.grad, expected["grad_logp"])
-        for name, value in expected["metrics"].items():
-            assert_matches(loss.totals[name.removeprefix("actor/")].double() / mask.sum(), value)
+def test_gae_steps_over_masked_positions_without_discounting():
+    mask, values = torch.tensor([[True, False, True]]), double([[0.5, 9, 0.25]])
+    _, returns = advantages.gae(double([[0, 7, 1]]), mask, values, gamma=0.5, lam=0.5)
+    assert returns[mask].tolist() == [0.5 + (0.5 * 0.25 - 0.5) + 0.25 * 0.75, 1]
 
 
-def test_the_kl_estimate_matches_verl(cases):
-    for inputs, _, expected in cases("kl", type="low_var_kl"):
-        logprob = double(inputs["logp"]).requires_grad_()
-        kl = low_variance_kl(logprob, double(inputs["ref_logp"]))
-        kl.sum().backward()
-        assert_matches(kl, expected["kl"])
-        assert_matches(logprob.grad, expected["grad_logp"])
+def test_gdpo_normalises_each_reward_before_adding_them():
+    outputs = {"large": double([100, 0, 0, 100]), "small": double([0.1, 0.1, 0, 0])}
+    mask, groups = torch.ones(4, 1, dtype=torch.bool), torch.zeros(4, dtype=torch.long)
+    found = advantages.gdpo(outputs, mask, groups, {"large": 1, "small": 2}, normalize_by_std=True)
+    expected = double([3, 1, -3, -1])
+    torch.testing.assert_close(found[:, 0], expected / expected.std(), rtol=1e-4, atol=0)
 
 
-def test_the_gsm8k_rule_matches_verl(cases):
-    for _, params, expected in cases("scorer", data_source="openai/gsm8k"):
-        if isinstance(params["ground_truth"], str):  # verl fails every answer that is stored as a number
-            assert rules.compute_score(**params, gsm8k_rule="strict")["score"] == expected["result"]
+@pytest.mark.parametrize(
+    ("name", "value", "gradient"), [("k1", -1, 1), ("k3", math.e - 2, 1 - math.e), ("k1+", -1, -1)]
+)
+def test_kl_estimates(name, value, gradient):
+    logprob = double(-3.0).requires_grad_()
+    kl = estimate_kl(logprob, double(-2.0), name)
+    kl.backward()
+    assert (kl.item(), logprob.grad.item()) == pytest.approx((value, gradient))
 
 
-def test_validation_statistics_match_verl(cases):
-    for _, params, expected in cases("validation_metrics"):
-        groups = []
-        for uid in dict.fromkeys(params["uid"]):
-            members = [index for index, other in enumerate(params["uid"]) if other == uid]
-            details = [
-                {
-                    name: column[i] if name == "pred" else float(column[i])
-                    for name, column in params["variables"].items()
-                }
-                for i in members
-            ]
-            groups.append(
-                Group(Draw(0, Row("", [], "s", None, {}), len(members)), [], {}, [Score(0, d) for d in details])
-            )
-        found = {
-            name.split("/", 2)[-1]: stat.value for name, stat in validation_metrics(groups).items() if "/acc/" in name
-        }
-        assert found == pytest.approx(expected["metrics"])
+def test_the_kl_controller_moves_towards_its_target_by_a_bounded_step():
+    moved = [adapted_coefficient(1, kl, target=0.1, num_responses=50, horizon=100) for kl in (0, 0.11, 9)]
+    assert moved == pytest.approx([0.9, 1.05, 1.1])
+
+
+def test_corrections():
+    log_ratio, mask = double([[0.5, 3], [1, 1]]).log(), torch.tensor([[True, True], [True, False]])
+    assert importance_weights(log_ratio, mask, CorrectionSettings(weights="token")).tolist() == [[0.5, 2], [1, 0]]
+    by_response = importance_weights(log_ratio, mask, CorrectionSettings(weights="sequence", normalize=True))
+    torch.testing.assert_close(by_response, double([[1.2, 1.2], [0.8, 0]]))
+    assert accepted(log_ratio, mask, {"token_k1": 2.5}).tolist() == [[True, False], [True, False]]
+    assert accepted(log_ratio, mask, {"seq_max_k2": 0.5}).tolist() == [[False, False], [True, False]]
+
+
+def test_the_rate_warms_up_from_zero_and_then_follows_a_cosine():
+    settings = OptimizerSettings(lr=2, warmup_ratio=0.5, schedule="cosine", min_lr_ratio=0.5)
+    assert [learning_rate(settings, done, 4) for done in range(4)] == pytest.approx([0, 1, 2, 1.5])

@@ -52,6 +52,42 @@ def test_reward_rises_for_a_mixture_of_experts(tmp_path):
     assert_learns(train(tmp_path, model, "train.steps=25", "system.path=fast"))
 
 
+PPO = ["algorithm.advantage=gae", "critic_optimizer.lr=1e-3", "algorithm.kl_coef=0", "kl_penalty.coef=0.001"]
+
+
+@pytest.mark.parametrize("overrides", [PPO, ["lora.rank=8", "optimizer.lr=0.005"]], ids=["ppo", "lora"])
+def test_reward_rises_on_the_compiled_path_across_a_resume(tmp_path, capsys, overrides):
+    torch.compiler.reset()
+    for steps in (20, 40):
+        metrics = train(
+            tmp_path, tiny.make_model("qwen2", **SMALL), *overrides, f"train.steps={steps}", "checkpoint.every=5"
+        )
+    assert_learns(metrics)
+    assert metrics[20]["critic/score/mean"] > metrics[0]["critic/score/mean"] + 0.1
+    output = capsys.readouterr().out
+    assert "on the fast path" in output
+    assert output.count("Warning") == 1  # that train.steps has changed
+
+
+def test_a_checkpoint_from_the_gpu_resumes_on_the_cpu(tmp_path):
+    model = tiny.make_model("qwen3", **SMALL)
+    train(tmp_path, model, *PPO, "checkpoint.every=2", "system.compile=false")
+    assert len(train(tmp_path, model, *PPO, "system.device=cpu", "train.steps=3")) == 3
+
+
+def test_compiled_bf16_gradients_of_the_critic_are_close_to_the_plain_fp32_ones(tmp_path):
+    recipe = tiny.make_recipe(tmp_path, tiny.make_model("qwen3", **SMALL).to(torch.bfloat16))
+    moments, groups = [], None
+    for overrides in (["system.device=cuda"], ["system.device=cpu", "system.path=plain"]):
+        with tiny.assembled(recipe, "algorithm.advantage=gae", *overrides) as parts:
+            groups = groups or parts.groups()
+            parts.roles.critic.update([groups], step=1)
+            moments.append(
+                torch.cat([state.exp_avg.cpu().flatten() for state in parts.roles.critic.optimizer.state.values()])
+            )
+    assert (moments[0] - moments[1]).norm() < 0.05 * moments[1].norm()
+
+
 def test_n2_at_a_rate_of_zero_nothing_is_clipped_in_bf16(tmp_path):
     for step in train(tmp_path, tiny.make_model("qwen3", **SMALL), "optimizer.lr=0"):
         assert step["actor/pg_clipfrac"] == 0

@@ -101,7 +101,8 @@ def test_an_earlier_run_is_never_overwritten(recipe, tmp_path, monkeypatch):
 
 
 def test_a_folder_that_a_run_is_starting_in_is_refused_until_that_run_ends(recipe, tmp_path):
-    with RunFolder.create(load_recipe(recipe, ["seed=77"])):
+    with RunFolder.claim(first := load_recipe(recipe, ["seed=77"])) as folder:
+        folder.begin(first, None, 0)
         with pytest.raises(covey.UserError, match="Another run is using the folder"):
             covey.train(recipe)
         assert load_recipe(tmp_path / "run" / "recipe.yaml").seed == 77

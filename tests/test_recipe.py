@@ -14,7 +14,7 @@ MINIMAL = "model: {path: m}\ndata: {train_files: a.jsonl}\n"
 
 @pytest.mark.parametrize("name", bundled_names())
 def test_a_bundled_recipe_loads_without_a_notice(name):
-    assert not list(notices(load_recipe(name), has_own_reward=False))
+    assert not list(notices(load_recipe(name), has_own_reward=False, formula_arguments={"clip_low"}))
 
 
 @pytest.mark.parametrize(
@@ -108,12 +108,19 @@ def test_a_bad_recipe_file_is_explained(tmp_path, text, message):
         (["data.val_files=null"], "validation settings have no effect"),
         (["validation.n=4"], "validation.temperature is 0"),
         (["reward.options.x=1"], "reward.options has no effect"),
+        (["algorithm.gamma=0.9", "algorithm.clip_low=0.1"], "algorithm.gamma has no effect, because the advantage is"),
+        (["algorithm.options.x=1"], "algorithm.options.x has no effect"),
+        (["critic_optimizer.lr=1", "critic.clip=1"], "critic.clip, critic_optimizer.lr have no effect"),
+        (["kl_penalty.estimator=k2"], "because kl_penalty.coef is 0"),
+        (["lora.alpha=8"], "because lora.rank is 0"),
+        (["optimizer.min_lr_ratio=0.1"], "because optimizer.schedule is constant"),
+        (["correction.normalize=true"], "because correction.weights is not set"),
         (["run.save_model=false"], "will not save"),
         (["train.prompts_per_step=8"], "each update takes all 8"),
     ],
 )
 def test_a_setting_without_effect_is_reported(overrides, notice):
-    (found,) = notices(load_recipe("gsm8k", overrides), has_own_reward=False)
+    (found,) = notices(load_recipe("gsm8k", overrides), has_own_reward=False, formula_arguments={"clip_low"})
     assert notice in found
 
 

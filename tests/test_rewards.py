@@ -19,6 +19,7 @@ import covey
 import tiny
 from covey.recipe.settings import RewardSettings
 from covey.rewards.scorer import FunctionScorer
+from covey.run.console import Console
 from covey.types import Failure, Row, Score
 
 ROW = Row("a file, line 1", [], "source", "42", {"level": 3})
@@ -180,7 +181,8 @@ def test_a_stuck_worker_does_not_outlive_a_killed_run():
 
 
 def test_what_a_function_prints_reaches_the_runs_output(capsys):
-    assert values(score_all(lambda solution_str: print("saw", solution_str) or 1, ["a", "b"])) == [1, 1]
+    with Console().attached():
+        assert values(score_all(lambda solution_str: print("saw", solution_str) or 1, ["a", "b"])) == [1, 1]
     assert capsys.readouterr().out == "saw a\nsaw b\n"
 
 

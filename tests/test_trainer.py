@@ -303,12 +303,10 @@ def test_n6_a_nan_gradient_is_skipped_and_a_run_of_them_stops_the_run(recipe):
 
 def test_n7_small_updates_add_up_in_the_master_weights():
     parameter = torch.nn.Parameter(torch.ones(3, dtype=torch.bfloat16))
-    optimizer = Optimizer(
-        {"w": parameter}, {"w": parameter.detach().float()}, OptimizerSettings(lr=1e-6, weight_decay=0)
-    )
+    optimizer = Optimizer({"w": parameter}, {"w": parameter.detach().float()}, OptimizerSettings(weight_decay=0))
     for _ in range(100):
         (0.3 * parameter.sum()).backward()
-        optimizer.step()
+        optimizer.step(lr=1e-6)
     assert (1 - optimizer.state["w"].master).tolist() == pytest.approx([1e-4] * 3, rel=0.05)
 
 
@@ -334,7 +332,7 @@ def test_l2_the_logged_loss_is_a_mean_over_tokens(recipe, num_minibatches, passe
         group = with_lengths(group.select([0, 1]), [2, 6])
         # At a ratio of 1, a token's loss is minus its advantage.
         group = group.with_columns({Column.ADVANTAGE: torch.tensor([[-1.0], [-3.0]]) * group.columns[Column.MASK]})
-        metrics = parts.roles.policy.update([[group]] * num_minibatches, step=1)
+        metrics = parts.roles.policy.update(parts.plan.cut([group], step=1) * num_minibatches, step=1)
     assert metrics["actor/pg_loss"].value == pytest.approx(2.5)
 
 

@@ -133,7 +133,7 @@ class Parts(NamedTuple):
         return groups
 
     def annotate(self, groups):
-        for annotator in self.roles.annotators.values():
+        for _, annotator in self.roles.annotators:
             groups = annotator.annotate(groups)
         return groups
 
@@ -147,7 +147,8 @@ def assembled(settings, *overrides, reward=None):
     recipe = load_recipe(settings, overrides)
     with assemble.prepare(recipe, reward) as preparation:
         roles = assemble.build_roles(preparation)
-        with closing(Buffer(roles.sampler, roles.scorer, recipe.reward.on_failure == "skip")) as buffer:
+        skips = recipe.reward.on_failure == "skip"
+        with closing(Buffer(roles.sampler, roles.scorer, skips, preparation.needs_baselines)) as buffer:
             yield Parts(preparation.plan, roles, buffer)
 
 

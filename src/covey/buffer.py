@@ -19,8 +19,9 @@ from covey.types import Draw, Failure, Group, Score, T
 
 
 class Buffer(Generic[T]):
-    def __init__(self, sampler: Sampler[T], scorer: Scorer[T], skip_failures: bool) -> None:
-        self._sampler, self._scorer, self._skip_failures = sampler, scorer, skip_failures
+    def __init__(self, sampler: Sampler[T], scorer: Scorer[T], skip_failures: bool, baselines: bool = False) -> None:
+        """With `baselines`, each training group also gets the score of a greedy response."""
+        self._sampler, self._scorer, self._skip_failures, self._baselines = sampler, scorer, skip_failures, baselines
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, name="covey-buffer", daemon=True)
         self._thread.start()
@@ -31,6 +32,8 @@ class Buffer(Generic[T]):
 
     def close(self) -> None:
         """Cancel whatever is in flight, as after an error or an interrupt."""
+        if self._loop.is_closed():
+            return
         asyncio.run_coroutine_threadsafe(self._cancel_all(), self._loop).result()
         self._loop.call_soon_threadsafe(self._loop.stop)
         self._thread.join()
@@ -39,11 +42,17 @@ class Buffer(Generic[T]):
     async def _fill(self, draws: Sequence[Draw], on_group: Callable[[], None]) -> tuple[list[Group[T]], Metrics]:
         started = last_sampled = time.perf_counter()
 
-        async def produce(draw: Draw) -> Group[T]:
+        async def scored(draw: Draw) -> Group[T]:
             nonlocal last_sampled
             group = await self._sampler.sample(draw)
             last_sampled = time.perf_counter()
-            group = self._keep_scored(group, await self._scorer.score(group))
+            return self._keep_scored(group, await self._scorer.score(group))
+
+        async def produce(draw: Draw) -> Group[T]:
+            if self._baselines and not draw.validation:
+                group = _with_baseline(*await asyncio.gather(scored(draw), scored(replace(draw, n=1, greedy=True))))
+            else:
+                group = await scored(draw)
             on_group()
             return group
 
@@ -58,7 +67,7 @@ class Buffer(Generic[T]):
         failures = [result for result in results if isinstance(result, Failure)]
         if failures and not self._skip_failures:
             raise RunError(
-                f"The reward function failed on a response to {group.draw.row.place}: {failures[0].cause}. "
+                f"{failures[0].describe(group.draw.row)} "
                 "Fix it, or set reward.on_failure=skip to leave such responses out."
             )
         scores = {member: result for member, result in enumerate(results) if isinstance(result, Score)}
@@ -70,3 +79,9 @@ class Buffer(Generic[T]):
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
         await self._loop.shutdown_default_executor()
+
+
+def _with_baseline(group: Group[T], greedy: Group[T]) -> Group[T]:
+    if not greedy.scores:  # a failure is no baseline of 0, so the whole group goes
+        return replace(group.select([]), failures=[*group.failures, *greedy.failures])
+    return replace(group, baseline=greedy.scores[0].value)

@@ -1,14 +1,13 @@
 """The `covey` command. Heavy imports wait until the arguments have been checked."""
 
-import signal
 import sys
 from pathlib import Path
-from types import FrameType
-from typing import Annotated, NoReturn
+from typing import Annotated, Literal
 
 import typer
 
 import covey
+from covey.exits import exit_status
 from covey.recipe import bundled_names, load_recipe
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -21,6 +20,10 @@ RecipeArgument = Annotated[
 OverridesArgument = Annotated[
     list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Settings to change, such as optimizer.lr=1e-5.")
 ]
+SourceOption = Annotated[
+    Path | None, typer.Option(help="A folder with train.jsonl and test.jsonl, to read in place of the Hub.")
+]
+Dtype = Literal["float32", "bfloat16", "float16"]
 
 
 def _show_version(asked: bool) -> None:
@@ -38,7 +41,7 @@ def options(
 
 @app.command()
 def train(recipe: RecipeArgument, overrides: OverridesArgument = None) -> None:
-    """Train a model."""
+    """Train a model, or resume training it."""
     covey.train(recipe, overrides or ())
 
 
@@ -52,33 +55,61 @@ def check(recipe: RecipeArgument, overrides: OverridesArgument = None) -> None:
     commands.check(resolved)
 
 
+@app.command()
+def export(
+    checkpoint: Annotated[Path, typer.Argument(help="A global_step_<s> folder, or a run folder for its latest.")],
+    out: Annotated[Path, typer.Argument(help="The new folder to write.")],
+    merge: Annotated[bool, typer.Option("--merge", help="Merge a LoRA adapter into its base model.")] = False,
+    dtype: Annotated[Dtype | None, typer.Option(help="Round the weights. By default they stay as stored.")] = None,
+    trust_remote_code: Annotated[bool, typer.Option("--trust-remote-code", help="Run the model's own code.")] = False,
+) -> None:
+    """Write a checkpoint, covey's or verl's, as a folder that Transformers or PEFT loads."""
+    from covey.export import export as write
+
+    print(write(checkpoint.expanduser(), out.expanduser(), "merged" if merge else "alone", dtype, trust_remote_code))
+
+
+@app.command(context_settings={"ignore_unknown_options": True, "allow_interspersed_args": False})
+def translate(
+    module: Annotated[str, typer.Argument(help="What follows `python -m`, such as verl.trainer.main_ppo.")],
+    arguments: Annotated[list[str] | None, typer.Argument(metavar="[ARG]...", help="The rest of the command.")] = None,
+) -> None:
+    """Print the recipe that equals a verl command. Notices go to standard error."""
+    from covey import compat
+
+    translation = compat.translate(module, arguments or [])
+    for notice in translation.notices:
+        print(f"Notice: {notice}", file=sys.stderr)
+    print(translation.as_yaml(), end="")
+
+
 @data_app.command()
 def gsm8k(
     out: Annotated[Path, typer.Option(help="The folder to write to.")] = Path("~/data/gsm8k"),
-    source: Annotated[
-        Path | None, typer.Option(help="A folder with train.jsonl and test.jsonl, to read in place of the Hub.")
-    ] = None,
+    source: SourceOption = None,
 ) -> None:
     """Write GSM8K as train.parquet and test.parquet."""
     from covey.data.gsm8k import prepare
 
-    for path, num_rows in prepare(out.expanduser(), source and source.expanduser()).items():
+    _report(prepare(out.expanduser(), source and source.expanduser()))
+
+
+@data_app.command()
+def math(
+    out: Annotated[Path, typer.Option(help="The folder to write to.")] = Path("~/data/math"),
+    source: SourceOption = None,
+) -> None:
+    """Write MATH as train.parquet and test.parquet."""
+    from covey.data.math import prepare
+
+    _report(prepare(out.expanduser(), source and source.expanduser()))
+
+
+def _report(written: dict[Path, int]) -> None:
+    for path, num_rows in written.items():
         print(f"Wrote {num_rows:,} rows to {path}.")
 
 
-def _stop(number: int, _: FrameType | None) -> NoReturn:
-    """Unwind, so that the workers are ended. A second signal does not wait for that."""
-    signal.signal(number, signal.SIG_DFL)
-    sys.exit(128 + number)
-
-
 def main() -> None:
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, _stop)
-    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup
-        signal.signal(signal.SIGHUP, _stop)
-    try:
+    with exit_status():
         app(prog_name="covey")
-    except (covey.UserError, covey.RunError) as error:
-        print(f"Error: {error}", file=sys.stderr)
-        sys.exit(2 if isinstance(error, covey.UserError) else 1)

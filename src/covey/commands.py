@@ -2,8 +2,9 @@
 
 import asyncio
 import logging
-from collections.abc import Callable
-from contextlib import closing
+import shlex
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
 
@@ -12,59 +13,108 @@ import torch
 from covey import assemble, loop
 from covey.buffer import Buffer
 from covey.errors import RunError, UserError
-from covey.protocols import Learner
+from covey.protocols import PolicyLearner
 from covey.recipe import Recipe
 from covey.rewards.scorer import GIVEN_IN_PYTHON
+from covey.run import resume
+from covey.run.checkpoints import Checkpoints
 from covey.run.console import Console, excerpt
-from covey.run.folder import RunFolder, check_unused
+from covey.run.folder import RunFolder, as_json
+from covey.run.interrupts import Interrupts
 from covey.run.journal import Journal
-from covey.text import models
+from covey.run.storage import Checkpoint
+from covey.run.trackers import Trackers
+from covey.supply import Supply
 from covey.training import memory
 from covey.types import Failure
 
 logger = logging.getLogger(__name__)
 
 
-def train(recipe: Recipe, reward: Callable[..., Any] | None = None) -> Path:
+def train(
+    recipe: Recipe,
+    reward: Callable[..., Any] | None = None,
+    notices: Sequence[str] = (),
+    spell: Callable[[str], str] = str,
+) -> Path:
+    """A recipe that was translated comes with notices, and with a way to `spell` warnings in its user's own terms."""
     if reward is not None:
         recipe = _naming(reward, recipe)
-    check_unused(recipe.run)
-    console = Console()
-    with console.attached(), assemble.prepare(recipe, reward) as preparation, RunFolder.create(recipe) as folder:
-        logger.info(f"The run folder is {folder.path}, and the seed is {recipe.seed}.")
-        try:
-            _run(preparation, folder, console)
-        except torch.OutOfMemoryError as error:
-            amounts = ". ".join(str(error).split(". ")[:3])
-            raise RunError(
-                f"{amounts}. If this was in an update, lower system.micro_batch_tokens or set system.recompute=true. "
-                "If it was in sampling, lower system.cache_tokens or system.max_sequences."
-            ) from error
+    console = Console(spell)
+    for notice in notices:
+        console.print(f"Notice: {notice}")
+    resume.check_not_verls(recipe)  # before the lock, which is a file
+    with console.attached(), RunFolder.claim(recipe) as folder:
+        recipe, start = resume.find_start(recipe)
+        with assemble.prepare(recipe, reward) as preparation:
+            logger.info(f"The run folder is {folder.path}, and the seed is {recipe.seed}.")
+            if start:
+                resume.describe_start(recipe, start, preparation.plan.num_steps)
+            try:
+                _run(preparation, start, folder, console)
+            except torch.OutOfMemoryError as error:
+                amounts = ". ".join(str(error).split(". ")[:3])
+                raise RunError(
+                    f"{amounts}. If this was in an update, lower system.micro_batch_tokens or set "
+                    "system.recompute=true. If it was in sampling, lower system.cache_tokens or system.max_sequences."
+                ) from error
     return folder.path
 
 
-def _run(preparation: assemble.Preparation, folder: RunFolder, console: Console) -> None:
-    recipe, roles = preparation.recipe, assemble.build_roles(preparation)
+def _run(preparation: assemble.Preparation, start: Checkpoint | None, folder: RunFolder, console: Console) -> None:
+    recipe, plan, roles = preparation.recipe, preparation.plan, assemble.build_roles(preparation)
+    with ExitStack() as stack:
+        interrupts = stack.enter_context(Interrupts(recipe.checkpoint.grace_seconds))
+        buffer = Buffer(roles.sampler, roles.scorer, recipe.reward.on_failure == "skip", preparation.needs_baselines)
+        supply = Supply(plan, stack.enter_context(closing(buffer)))
+        checkpoints = Checkpoints(recipe, folder.shelf, roles.learners, {"data": supply, **roles.stateful}, interrupts)
+        if start:
+            checkpoints.restore(start)
+        # Only now, when nothing is left that could refuse the run, does its folder change.
+        with interrupts.held():
+            history = folder.begin(recipe, start.path if start else None, checkpoints.step)
+        checkpoints.recall(history)
+        trackers = Trackers(recipe.run, folder.path, as_json(recipe), folder.run_id(), history)
+        stack.push(lambda kind, *_: trackers.close(succeeded=kind is None))
+        try:
+            with console.bar("steps", len(plan.steps_after(checkpoints.step))) as on_step:
+                journal = Journal(recipe, folder, console, trackers, history, on_step)
+                loop.train(plan, roles, supply, journal, checkpoints)
+        except BaseException:
+            with interrupts.held():
+                buffer.close()
+                _keep_work(recipe, roles.policy, folder, checkpoints)
+            raise
+        with interrupts.held():
+            checkpoints.finish()
+            if recipe.run.save_model and not recipe.validation.only:
+                folder.save_model(roles.policy.export, finished=True)
+        journal.summarize()
+
+
+def _keep_work(recipe: Recipe, policy: PolicyLearner[Any], folder: RunFolder, checkpoints: Checkpoints) -> None:
+    """Save what a stopped run has learnt. A failure here must not hide what stopped it."""
+    if recipe.validation.only or not (recipe.run.save_model or recipe.checkpoint.every or recipe.checkpoint.best):
+        return
     try:
-        with (
-            closing(Buffer(roles.sampler, roles.scorer, recipe.reward.on_failure == "skip")) as buffer,
-            console.bar("steps", preparation.plan.num_steps) as on_step,
-        ):
-            journal = Journal(recipe, folder, console, on_step)
-            loop.train(preparation.plan, roles, buffer, journal)
-    except (UserError, RunError, torch.OutOfMemoryError, KeyboardInterrupt, SystemExit):
-        weights = roles.policy.weights()
+        checkpoints.save_now()
+        weights = policy.weights()
         if recipe.run.save_model and weights.version and all(tensor.isfinite().all() for _, tensor in weights.tensors):
-            _save(roles.policy, folder.unfinished_model_path)
-        raise
-    if recipe.run.save_model:
-        _save(roles.policy, folder.model_path)
-    journal.summarize()
+            folder.save_model(policy.export, finished=False)
+    except RunError as error:
+        logger.warning(error)
+    if steps := folder.shelf.steps():
+        again = recipe.run.dir and recipe.checkpoint.resume == "auto"
+        command = f"covey train {shlex.quote(str(folder.path / 'recipe.yaml'))} checkpoint.resume=auto"
+        logger.info(f"To go on from step {steps[-1]}, run {'the same command' if again else command}")
 
 
 def check(recipe: Recipe) -> None:
-    check_unused(recipe.run)
+    resume.check_not_verls(recipe)
+    recipe, start = resume.find_start(recipe)
     with Console().attached(), assemble.prepare(recipe) as preparation:
+        if start:
+            resume.describe_start(recipe, start, preparation.plan.num_steps)
         plan, row = preparation.plan, preparation.plan.train_rows[0]
         logger.info(f"The longest prompt has {plan.longest_prompt:,} tokens. The first is from {row.place}:")
         logger.info(f"  {excerpt(preparation.tokenizer.decode_prompt(row.prompt_ids.tolist(), verbatim=True), 1000)}")
@@ -78,11 +128,12 @@ def check(recipe: Recipe) -> None:
         dtypes = {"auto": ["bfloat16", "float32"]}.get(recipe.system.dtype, [recipe.system.dtype])
         for name in dtypes:
             dtype = getattr(torch, name)
-            footprint = models.footprint(preparation.skeleton, dtype)
-            resident = memory.resident_bytes(footprint, recipe, dtype) / memory.GIB
-            least = memory.least_bytes(footprint, recipe, dtype, plan.longest_sequence) / memory.GIB
+            footprints = preparation.footprints(dtype)
+            resident = memory.resident_bytes(*footprints, recipe, dtype) / memory.GIB
+            least = memory.least_bytes(*footprints, recipe, dtype, plan.longest_sequence) / memory.GIB
+            count = sum(footprint.num_parameters for footprint in footprints if footprint)
             logger.info(
-                f"Memory in {name}: {resident:.1f} GiB for {footprint.num_parameters:,} parameters and their state, "
+                f"Memory in {name}: {resident:.1f} GiB for {count:,} parameters and their state, "
                 f"and about {least:.1f} GiB in all, at the least."
             )
         logger.info("The recipe is ready to train.")
@@ -94,10 +145,3 @@ def _naming(reward: Callable[..., Any], recipe: Recipe) -> Recipe:
         raise UserError(f"`reward` should be a function, but is {reward!r}. To name a file, set reward.function.")
     name = f"{GIVEN_IN_PYTHON} {getattr(reward, '__qualname__', type(reward).__name__)}"
     return recipe.model_copy(update={"reward": recipe.reward.model_copy(update={"function": name})})
-
-
-def _save(policy: Learner[Any], path: Path) -> None:
-    partial = path.with_suffix(".partial")  # so that a folder with the real name is always whole
-    policy.export(partial)
-    partial.rename(path)
-    logger.info(f"Saved the model to {path}.")

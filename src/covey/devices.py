@@ -15,6 +15,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from covey.errors import UserError
 
 TRITON_DEVICE_TYPES = ("cuda",) if find_spec("triton") else ()
+# Dense bf16 TFLOP/s, from the makers' data sheets. The first name that a card's own contains applies.
+_PEAK_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "A100": 312}
 
 
 def choose(name: str) -> torch.device:
@@ -30,6 +32,10 @@ def choose(name: str) -> torch.device:
 
 def describe(device: torch.device) -> str:
     return torch.cuda.get_device_name(device) if is_accelerator(device) else f"CPU, {torch.get_num_threads()} threads"
+
+
+def peak_flops(device: torch.device) -> float | None:
+    return next((rate * 1e12 for name, rate in _PEAK_TFLOPS.items() if name in describe(device)), None)
 
 
 def is_accelerator(device: torch.device) -> bool:

@@ -1,42 +1,51 @@
 """The whole run, top to bottom."""
 
-from covey.buffer import Buffer
 from covey.data.order import Plan
 from covey.protocols import Roles
+from covey.run.checkpoints import Checkpoints
 from covey.run.journal import Journal
 from covey.stats import Metrics, merge, summed, timed
-from covey.types import Draw, Group, T
+from covey.supply import Supply
+from covey.types import T
 
 
-def train(plan: Plan, roles: Roles[T], buffer: Buffer[T], journal: Journal) -> None:
-    def collect(draws: list[Draw], metrics: list[Metrics]) -> list[Group[T]]:
-        with journal.sampling(draws) as on_group:
-            groups, timing = buffer.take(draws, on_group)
+def train(plan: Plan, roles: Roles[T], supply: Supply[T], journal: Journal, checkpoints: Checkpoints) -> None:
+    def learn(step: int, metrics: list[Metrics]) -> None:
+        groups, sampling_metrics = supply.for_training(journal.sampling)
         roles.sampler.release()
-        metrics.append(timing)
-        return groups
+        for phase, annotator in roles.annotators:
+            with timed(phase, metrics):
+                groups = annotator.annotate(groups)
+        metrics += [sampling_metrics, journal.record_training(step, groups)]
+        with checkpoints.updating(step, metrics):
+            if roles.critic:
+                metrics.append(roles.critic.update(plan.cut(groups, step, for_critic=True), step))
+            if plan.updates_policy(step):
+                metrics.append(roles.policy.update(plan.cut(groups, step), step))
+        with timed("update_weights", metrics):
+            roles.sampler.load(roles.policy.weights())
 
     def validate(step: int, metrics: list[Metrics]) -> None:
-        if plan.validates_after(step):
-            with timed("testing", metrics):
-                metrics.append(journal.record_validation(step, collect(plan.validation_draws(), metrics=[])))
+        with timed("testing", metrics):
+            metrics.append(journal.record_validation(step, supply.for_validation(journal.sampling)))
+            roles.sampler.release()
 
+    start = checkpoints.step
     metrics: list[Metrics] = []
-    validate(0, metrics)
-    journal.log(0, merge(metrics))
+    roles.sampler.load(roles.policy.weights())
+    if plan.validates_at_start(start, journal.has_validated(start)):
+        validate(start, metrics)
+    checkpoints.offer(journal.log(start, merge(metrics)))
 
-    for step in range(1, plan.num_steps + 1):
-        metrics = [{"training/global_step": summed(step), "training/epoch": summed(plan.epoch(step))}]
-        with timed("step", metrics):
-            groups = collect(plan.draws(step), metrics)
-            for phase, annotator in roles.annotators.items():
-                with timed(phase, metrics):
-                    groups = annotator.annotate(groups)
-            metrics.append(roles.policy.update(plan.cut(groups), step))
-            with timed("update_weights", metrics):
-                roles.sampler.load(roles.policy.weights())
-            metrics.append(journal.record_training(step, groups))
+    for step in plan.steps_after(start):
+        metrics = [{"training/global_step": summed(step)}]
         try:
-            validate(step, metrics)
+            with timed("step", metrics):
+                learn(step, metrics)
+            if plan.validates_after(step):
+                validate(step, metrics)
         finally:
-            journal.log(step, merge(metrics))
+            # A step whose updates were made is logged, even if the run stops here: it will not be run again.
+            with checkpoints.interrupts.held():
+                values = journal.log(step, merge(metrics)) if checkpoints.step == step else {}
+        checkpoints.offer(values)

@@ -1,12 +1,12 @@
 """The roles that the loop calls. It knows nothing else about models, modalities or where the work runs."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Generic, Protocol
+from typing import Any, Generic, Protocol
 
 from covey.stats import Metrics
-from covey.types import Column, Draw, Failure, Group, Score, T, Weights
+from covey.types import Column, Draw, Failure, Group, Score, State, T, Weights
 
 
 class Sampler(Protocol[T]):
@@ -28,15 +28,28 @@ class Annotator(Protocol[T]):
         """Fill this role's columns. Groups that have them already are left as they are."""
 
 
-class Learner(Annotator[T], Protocol[T]):
+class Stateful(Protocol):
+    def state(self) -> State: ...
+
+    def restore(self, values: Mapping[str, Any]) -> None:
+        """Called once the tensors of `state()` have been filled."""
+
+
+class Learner(Annotator[T], Stateful, Protocol[T]):
     """Owns its loss, its micro-batches and its optimiser."""
 
     @property
     def needs(self) -> frozenset[Column]:
         """The columns that `update` must be given."""
 
-    def update(self, minibatches: Sequence[Sequence[Group[T]]], step: int) -> Metrics: ...
+    def update(self, minibatches: Sequence[Sequence[Group[T]]], step: int) -> Metrics:
+        """One optimiser step for each mini-batch."""
 
+    def describe(self, folder: Path) -> None:
+        """Write, beside a checkpoint's tensors, what is needed to make a model of them."""
+
+
+class PolicyLearner(Learner[T], Protocol[T]):
     def weights(self) -> Weights: ...
 
     def export(self, folder: Path) -> None:
@@ -47,5 +60,12 @@ class Learner(Annotator[T], Protocol[T]):
 class Roles(Generic[T]):
     sampler: Sampler[T]
     scorer: Scorer[T]
-    annotators: dict[str, Annotator[T]]  # run in order; the key names the phase in `timing_s/`
-    policy: Learner[T]
+    annotators: Sequence[tuple[str, Annotator[T]]]  # run in order, each with its phase's name in `timing_s/`
+    policy: PolicyLearner[T]
+    critic: Learner[T] | None = None
+    stateful: Mapping[str, Stateful] = field(default_factory=dict)  # those with state to save, besides the learners
+
+    @property
+    def learners(self) -> dict[str, Learner[T]]:
+        """By the names of their folders in a checkpoint."""
+        return {"actor": self.policy, **({"critic": self.critic} if self.critic else {})}

@@ -59,6 +59,10 @@ def spread(name: str, values: Iterable[float]) -> Metrics:
     }
 
 
+def prefixed(prefix: str, metrics: Metrics) -> Metrics:
+    return {prefix + name: stat for name, stat in metrics.items()}
+
+
 def merge(parts: Iterable[Mapping[str, Stat]]) -> Metrics:
     merged: Metrics = {}
     for part in parts:
@@ -71,5 +75,7 @@ def merge(parts: Iterable[Mapping[str, Stat]]) -> Metrics:
 def timed(phase: str, into: list[Metrics]) -> Iterator[None]:
     """Record the block's wall time. Device work counts only if the block waits for its results."""
     start = time.perf_counter()
-    yield
-    into.append({f"timing_s/{phase}": summed(time.perf_counter() - start)})
+    try:
+        yield
+    finally:
+        into.append({f"timing_s/{phase}": summed(time.perf_counter() - start)})

@@ -31,12 +31,13 @@ class Draw:
     row: Row
     n: int
     validation: bool = False
+    greedy: bool = False
 
 
 @dataclass(frozen=True)
 class Score:
     value: float
-    details: Mapping[str, float | str] = field(default_factory=dict)  # the reward function's other outputs
+    details: Mapping[str, float | str] = field(default_factory=dict)  # the reward function's named outputs
 
 
 @dataclass(frozen=True)
@@ -45,17 +46,26 @@ class Failure:
 
     cause: str
 
+    def describe(self, row: Row) -> str:
+        return f"The reward function failed on a response to {row.place}: {self.cause}."
+
 
 class Column(StrEnum):
     """What a group can know about each position of each member."""
 
-    MASK = auto()  # true where the policy chose the token, false on padding
+    MASK = auto()  # true where the policy chose the token and may learn from it; false on padding
+    REJECTED = auto()  # true where it chose the token, but the sampler correction took it out of the mask
     VERSION = auto()  # of the weights that sampled it
     SAMPLER_LOGPROB = auto()
     OLD_LOGPROB = auto()  # the trainer's, under the weights that the step began with
+    CURRENT_LOGPROB = auto()  # the trainer's, just before an update
     REFERENCE_LOGPROB = auto()
     ENTROPY = auto()  # under the weights that the step began with
+    VALUE = auto()  # the critic's, before the token, under the weights that the step began with
+    PENALTY = auto()  # the KL penalty that comes off the reward
+    WEIGHT = auto()  # the sampler correction's, on the loss
     ADVANTAGE = auto()
+    RETURN = auto()
 
 
 Columns = Mapping[Column, Tensor]  # each [members, positions], padded with zeros
@@ -87,6 +97,11 @@ class Group(Generic[T]):
     scores: Sequence[Score] = ()
     num_aborted: int = 0
     failures: Sequence[Failure] = ()
+    baseline: float | None = None  # the score of a greedy response, for estimators that ask for one
+    metrics: Metrics = field(default_factory=dict)  # what annotators have to report; a step merges its groups'
+
+    def with_metrics(self, metrics: Metrics) -> Self:
+        return replace(self, metrics={**self.metrics, **metrics})
 
     def with_columns(self, columns: Columns) -> Self:
         return replace(self, columns={**self.columns, **columns})
@@ -107,6 +122,12 @@ def stack(groups: Sequence[Group[T]], column: Column) -> Tensor:
     return torch.cat([torch.nn.functional.pad(part, (0, width - part.shape[1])) for part in parts])
 
 
+def chosen(groups: Sequence[Group[T]]) -> Tensor:
+    """The stacked mask as it was before any correction."""
+    mask = stack(groups, Column.MASK)
+    return mask | stack(groups, Column.REJECTED) if Column.REJECTED in groups[0].columns else mask
+
+
 def unstack(groups: Sequence[Group[T]], columns: Columns) -> list[Group[T]]:
     """The reverse of `stack`: hand each group its part of `columns`."""
     filled, start = [], 0
@@ -124,3 +145,13 @@ class Weights:
 
     version: int  # the number of steps that it has trained
     tensors: Iterable[tuple[str, Tensor]]  # by Hugging Face parameter name
+
+
+@dataclass(frozen=True)
+class State:
+    """All that a role needs to go on after a restart."""
+
+    values: Mapping[str, Any]  # JSON
+    # By part, such as "model", then by name. They are the role's own, so loading fills them in place.
+    tensors: Mapping[str, Mapping[str, Tensor]] = field(default_factory=dict)
+    origin: str = ""  # a fingerprint of what the role was built from, which a resumed one must share

@@ -1,34 +1,138 @@
-"""How much better each response was than the others in its group."""
+"""Advantage estimators. Each is called once a step, with the arguments that it names.
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+`rewards`, `mask` and `values` are [responses, positions]. `groups` gives each response a label, which it shares with
+the others to its prompt. An estimator returns one advantage for each response or for each position, and may return the
+critic's targets with it.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from covey.types import Column, Group, T
+from covey.algorithms.masked import masked, whiten
+from covey.errors import UserError
+
+EPSILON = 1e-6
 
 
-def grpo(rewards: Tensor, normalize_by_std: bool = True) -> Tensor:
-    """One group's rewards, [members] -> their advantages. A lone member has a baseline of 0 and a deviation of 1."""
-    if len(rewards) < 2:
-        return rewards / (1 + 1e-6) if normalize_by_std else rewards
+def grpo(rewards: Tensor, groups: Tensor, normalize_by_std: bool) -> Tensor:
+    def advantages(scores: Tensor) -> Tensor:
+        centred = _centred(scores)
+        deviation = centred.std() if len(scores) > 1 else 1
+        return centred / (deviation + EPSILON) if normalize_by_std else centred
+
+    return _by_group(advantages, groups, rewards.sum(1))
+
+
+def rloo(rewards: Tensor, groups: Tensor) -> Tensor:
+    """Against the mean of the others."""
+    return _by_group(lambda scores: _centred(scores) * len(scores) / max(1, len(scores) - 1), groups, rewards.sum(1))
+
+
+def opo(rewards: Tensor, mask: Tensor, groups: Tensor) -> Tensor:
+    """Against a mean that weighs each response by its length."""
+
+    def advantages(scores: Tensor, lengths: Tensor) -> Tensor:
+        centred = _centred(scores)
+        return centred - (lengths * centred).sum() / lengths.sum().clamp(min=1) if len(scores) > 1 else scores
+
+    return _by_group(advantages, groups, rewards.sum(1), mask.sum(1))
+
+
+def grpo_passk(rewards: Tensor, groups: Tensor, normalize_by_std: bool) -> Tensor:
+    """Only the best response counts, by its lead over the next."""
+
+    def advantages(scores: Tensor) -> Tensor:
+        if len(scores) < 2:
+            return torch.zeros_like(scores)
+        lead = (scores - scores.topk(2).values[1]).clamp(min=0)
+        return lead / (scores.std() + EPSILON) if normalize_by_std else lead
+
+    return _by_group(advantages, groups, rewards.sum(1))
+
+
+def gpg(rewards: Tensor, groups: Tensor) -> Tensor:
+    """Scaled up to make good the responses that scored 0."""
+    scores = rewards.sum(1)
+    return _by_group(_centred, groups, scores) * len(scores) / scores.count_nonzero().clamp(min=1)
+
+
+def gdpo(
+    outputs: Mapping[str, Tensor],
+    mask: Tensor,
+    groups: Tensor,
+    output_weights: Mapping[str, float],
+    normalize_by_std: bool,
+) -> Tensor:
+    """GRPO on each of several rewards apart, so that the one with the widest range does not drown the rest."""
+    if missing := sorted(output_weights.keys() - outputs.keys()):
+        raise UserError(
+            f"algorithm.output_weights names {missing[0]}, but the reward function did not return that as a number for "
+            f"every response. It returned {', '.join(outputs)}."
+        )
+    parts = [weight * grpo(outputs[name][:, None], groups, normalize_by_std) for name, weight in output_weights.items()]
+    return whiten(torch.stack(parts).sum(0)[:, None] * mask, mask)
+
+
+def reinforce_plus_plus_baseline(rewards: Tensor, mask: Tensor, groups: Tensor) -> Tensor:
+    return whiten(_by_group(_centred, groups, rewards.sum(1))[:, None] * mask, mask)
+
+
+def reinforce_plus_plus(rewards: Tensor, mask: Tensor, gamma: float) -> tuple[Tensor, Tensor]:
+    returns = masked(_discounted_sums(rewards, mask, gamma), mask)
+    return whiten(returns, mask), returns
+
+
+def remax(rewards: Tensor, mask: Tensor, baseline: Tensor) -> tuple[Tensor, Tensor]:
+    """Against the score of the greedy response to the same prompt."""
+    returns = masked(rewards, mask).flip(1).cumsum(1).flip(1)
+    return returns - baseline[:, None] * mask, returns
+
+
+def gae(rewards: Tensor, mask: Tensor, values: Tensor, gamma: float, lam: float) -> tuple[Tensor, Tensor]:
+    """A response that was cut off is not bootstrapped: its score is all that it gets."""
+    nearest_values = _discounted_sums(values, mask, discount=0)
+    next_values = torch.nn.functional.pad(nearest_values[:, 1:], (0, 1))
+    advantages = _discounted_sums(rewards + gamma * next_values - values, mask, gamma * lam)
+    return whiten(advantages, mask), advantages + values
+
+
+ESTIMATORS: dict[str, Callable[..., Any]] = {
+    "grpo": grpo,
+    "gae": gae,
+    "rloo": rloo,
+    "remax": remax,
+    "opo": opo,
+    "gpg": gpg,
+    "gdpo": gdpo,
+    "grpo_passk": grpo_passk,
+    "reinforce_plus_plus": reinforce_plus_plus,
+    "reinforce_plus_plus_baseline": reinforce_plus_plus_baseline,
+}
+
+
+def _centred(scores: Tensor) -> Tensor:
+    """One group's scores, less their mean. A lone member has no baseline, and keeps its score."""
+    if len(scores) < 2:
+        return scores
     # Measured from a member, a tie is exactly 0. From the mean it is rounding error, which dividing would blow up.
-    centred = rewards - rewards[0]
-    centred = centred - centred.mean()
-    return centred / (centred.std() + 1e-6) if normalize_by_std else centred
+    offsets = scores - scores[0]
+    return offsets - offsets.mean()
 
 
-@dataclass(frozen=True)
-class GroupAdvantages:
-    """The annotator that gives every trained position its response's GRPO advantage."""
+def _by_group(function: Callable[..., Tensor], groups: Tensor, *columns: Tensor) -> Tensor:
+    """Apply `function` to each group's part of `columns`."""
+    order, sizes = groups.argsort(stable=True), groups.unique(return_counts=True)[1].tolist()
+    results = torch.cat(list(map(function, *(column[order].split(sizes) for column in columns))))
+    return results[order.argsort()]
 
-    normalize_by_std: bool
 
-    def annotate(self, groups: Sequence[Group[T]]) -> list[Group[T]]:
-        return [group if Column.ADVANTAGE in group.columns else self._fill(group) for group in groups]
-
-    def _fill(self, group: Group[T]) -> Group[T]:
-        rewards = torch.tensor([score.value for score in group.scores], dtype=torch.float64)
-        advantages = grpo(rewards, self.normalize_by_std).float()
-        return group.with_columns({Column.ADVANTAGE: advantages[:, None] * group.columns[Column.MASK]})
+def _discounted_sums(terms: Tensor, mask: Tensor, discount: float) -> Tensor:
+    """At each position, the sum from there to the end. Masked positions add nothing, and do not discount."""
+    total, totals = terms.new_zeros(len(terms)), []
+    for term, counts in zip(terms.T.flip(0).contiguous(), mask.T.flip(0).contiguous(), strict=True):
+        total = torch.where(counts, term + discount * total, total)
+        totals.append(total)
+    return torch.stack(totals[::-1], dim=1)

@@ -1,76 +1,106 @@
-"""The policy's loss. Tensors are [responses, positions]."""
+"""Each token's loss, before any reduction. A policy loss is called on micro-batches, with the arguments that it names.
 
-from dataclasses import dataclass
-from typing import NamedTuple
+Tensors are [responses, positions], and hold zeros where the mask is off.
+"""
+
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from covey.recipe.settings import AlgorithmSettings
-from covey.types import Column, Columns
+from covey.algorithms.masked import response_mean
+from covey.recipe.settings import LossReduction
+
+TokenLoss = tuple[Tensor, dict[str, Tensor]]  # with metrics for each token, which are logged as their means
 
 
-class Loss(NamedTuple):
-    value: Tensor  # this micro-batch's share of the mini-batch's loss
-    totals: dict[str, Tensor]  # each metric's sum over this micro-batch's trained tokens
-
-
-def clipped_loss(
-    log_ratio: Tensor, advantage: Tensor, clip_low: float, clip_high: float, dual_clip: float
-) -> tuple[Tensor, dict[str, Tensor]]:
-    """PPO's loss for each token, with a second clip that bounds it where the advantage is negative; and its metrics."""
-    log_ratio = log_ratio.clamp(-20, 20)
-    ratio = log_ratio.exp()
-    unclipped = -advantage * ratio
-    clipped = -advantage * ratio.clamp(1 - clip_low, 1 + clip_high)
-    pessimistic = torch.maximum(unclipped, clipped)
+def ppo(
+    logprob: Tensor, old_logprob: Tensor, advantage: Tensor, clip_low: float, clip_high: float, dual_clip: float
+) -> TokenLoss:
+    """The clipped loss, with a second clip that bounds it where the advantage is negative."""
+    log_ratio = (logprob - old_logprob).clamp(-20, 20)
+    pessimistic, is_clipped = _clipped(log_ratio.exp(), advantage, clip_low, clip_high)
     bound = -advantage * dual_clip
-    bounded = (advantage < 0) & (pessimistic > bound)
-    loss = torch.where(bounded, bound, pessimistic)
-    return loss, {
-        "pg_loss": loss,
-        "pg_clipfrac": clipped > unclipped,
-        "pg_clipfrac_lower": bounded,
+    is_bounded = (advantage < 0) & (pessimistic > bound)
+    return torch.where(is_bounded, bound, pessimistic), _metrics(log_ratio, is_clipped, is_bounded)
+
+
+def gspo(
+    logprob: Tensor, old_logprob: Tensor, advantage: Tensor, mask: Tensor, clip_low: float, clip_high: float
+) -> TokenLoss:
+    """Clips the whole response's ratio, the geometric mean of its tokens'. Each token keeps its own gradient."""
+    log_ratio = logprob - old_logprob
+    shared = logprob - logprob.detach() + response_mean(log_ratio, mask).detach()
+    loss, is_clipped = _clipped(shared.clamp(max=10).exp(), advantage, clip_low, clip_high)
+    return loss, _metrics(log_ratio, is_clipped)
+
+
+def cispo(logprob: Tensor, old_logprob: Tensor, advantage: Tensor, clip_low: float, clip_high: float) -> TokenLoss:
+    """Clips the ratio as a weight, so that every token keeps a gradient."""
+    log_ratio = (logprob - old_logprob).clamp(-20, 20).detach()
+    weight = log_ratio.exp().clamp(1 - clip_low, 1 + clip_high)
+    return -weight * advantage * logprob, _metrics(log_ratio, weight != log_ratio.exp())
+
+
+def sapo(logprob: Tensor, old_logprob: Tensor, advantage: Tensor, tau_pos: float, tau_neg: float) -> TokenLoss:
+    """A smooth gate in place of the clip."""
+    log_ratio = (logprob - old_logprob).clamp(-20, 20)
+    tau = torch.full_like(advantage, tau_neg).masked_fill(advantage > 0, tau_pos)
+    return -advantage * 4 / tau * torch.sigmoid(tau * log_ratio.expm1()), _metrics(log_ratio)
+
+
+def gpg(logprob: Tensor, advantage: Tensor) -> TokenLoss:
+    """Plain REINFORCE."""
+    return -advantage * logprob, {}
+
+
+def geo_mean(
+    logprob: Tensor,
+    old_logprob: Tensor,
+    advantage: Tensor,
+    mask: Tensor,
+    weights: Tensor,
+    clip_low: float,
+    clip_high: float,
+) -> TokenLoss:
+    """GMPO: the geometric mean of a response's ratios, each clipped in log space on the side where it would gain."""
+    log_ratio, gains, loses = logprob - old_logprob, advantage > 0, advantage < 0
+    clipped = gains * log_ratio.clamp(max=clip_high) + loses * log_ratio.clamp(min=-clip_low)
+    ratio = response_mean(clipped + (weights + 1e-10).log(), mask).exp()
+    is_outside = (log_ratio < -clip_low) | (log_ratio > clip_high)
+    loss = (-response_mean(advantage, mask) * ratio).expand_as(logprob)
+    return loss, _metrics(log_ratio, gains & is_outside, loses & is_outside)
+
+
+POLICY_LOSSES: dict[str, Callable[..., Any]] = {
+    "ppo": ppo,
+    "gspo": gspo,
+    "cispo": cispo,
+    "sapo": sapo,
+    "gpg": gpg,
+    "geo_mean": geo_mean,
+}
+# These are defined for each response, so they keep their own reduction whatever the recipe's is.
+OWN_REDUCTIONS: dict[str, LossReduction] = dict.fromkeys(("gspo", "sapo", "geo_mean"), "seq-mean-token-mean")
+
+
+def value_loss(value: Tensor, old_value: Tensor, returns: Tensor, clip: float) -> TokenLoss:
+    """Half the squared error, with no gain from moving more than `clip` away from the old value."""
+    plain = (value - returns).square()
+    clipped = (value.clamp(old_value - clip, old_value + clip) - returns).square()
+    return torch.maximum(plain, clipped) / 2, {"vf_clipfrac": clipped > plain, "vpred_mean": value}
+
+
+def _clipped(ratio: Tensor, advantage: Tensor, low: float, high: float) -> tuple[Tensor, Tensor]:
+    plain, clipped = -advantage * ratio, -advantage * ratio.clamp(1 - low, 1 + high)
+    return torch.maximum(plain, clipped), clipped > plain
+
+
+def _metrics(log_ratio: Tensor, clipped: Tensor | None = None, lower: Tensor | None = None) -> dict[str, Tensor]:
+    never = torch.zeros_like(log_ratio, dtype=torch.bool)
+    return {
         "ppo_kl": -log_ratio,
+        "pg_clipfrac": never if clipped is None else clipped,
+        "pg_clipfrac_lower": never if lower is None else lower,
     }
-
-
-def low_variance_kl(logprob: Tensor, reference_logprob: Tensor) -> Tensor:
-    """The k3 estimate of KL(policy ‖ reference) at each sampled token."""
-    log_ratio = (reference_logprob - logprob).clamp(-20, 20)
-    return (log_ratio.expm1() - log_ratio).clamp(-10, 10)
-
-
-@dataclass(frozen=True)
-class PolicyLoss:
-    settings: AlgorithmSettings
-
-    @property
-    def needs(self) -> frozenset[Column]:
-        """The columns that it reads, apart from the policy's own old log-probabilities."""
-        reference = [Column.REFERENCE_LOGPROB] if self.settings.kl_coef else []
-        return frozenset([Column.MASK, Column.ADVANTAGE, *reference])
-
-    def __call__(self, logprob: Tensor, entropy: Tensor, columns: Columns, num_tokens: int) -> Loss:
-        """`num_tokens` counts the whole mini-batch, so how that is split cannot change the gradient."""
-        settings, mask = self.settings, columns[Column.MASK]
-
-        def masked(values: Tensor) -> Tensor:
-            # Selected, not multiplied, and before any arithmetic: a NaN in the padding would survive either.
-            return torch.where(mask, values, 0)
-
-        logprob = masked(logprob)
-        token_loss, metrics = clipped_loss(
-            logprob - masked(columns[Column.OLD_LOGPROB]),
-            masked(columns[Column.ADVANTAGE]),
-            settings.clip_low,
-            settings.clip_high,
-            settings.dual_clip,
-        )
-        if settings.kl_coef:
-            metrics["kl_loss"] = low_variance_kl(logprob, masked(columns[Column.REFERENCE_LOGPROB]))
-            token_loss = token_loss + settings.kl_coef * metrics["kl_loss"]
-        if settings.entropy_coef:
-            token_loss = token_loss - settings.entropy_coef * masked(entropy)
-        totals = {name: masked(values.detach()).sum() for name, values in metrics.items()}
-        return Loss(masked(token_loss).sum() / max(num_tokens, 1), totals)

@@ -1,5 +1,6 @@
-"""Which rows each step draws. It follows from the seed and the step alone, so there is no position to keep."""
+"""Which rows each batch draws, and what each step does. It all follows from the seed and two counts."""
 
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
@@ -23,7 +24,7 @@ def permutation(size: int, seed: int, *name: int | str) -> Sequence[int]:
 
 @dataclass(frozen=True)
 class Plan:
-    """The batch arithmetic. Steps count from 1."""
+    """The batch arithmetic. Steps and batches count from 1; unless groups are filtered, a step is one batch."""
 
     recipe: Recipe
     train_rows: Sequence[Row]
@@ -41,8 +42,13 @@ class Plan:
         return len(self.train_rows) // self.recipe.train.prompts_per_step
 
     @property
-    def num_steps(self) -> int:
+    def scheduled_steps(self) -> int:
         return self.recipe.train.steps or self.steps_per_epoch * self.recipe.train.epochs
+
+    @property
+    def num_steps(self) -> int:
+        max_epochs = self.recipe.train.max_epochs
+        return min(self.scheduled_steps, max_epochs * self.steps_per_epoch) if max_epochs else self.scheduled_steps
 
     @property
     def most_samples_at_once(self) -> int:
@@ -55,19 +61,23 @@ class Plan:
 
     @property
     def longest_sequence(self) -> int:
-        return self.longest_prompt + self.recipe.sampling.max_response_length
+        sampling = self.recipe.sampling
+        return min(self.longest_prompt + sampling.max_response_length, sampling.max_length or sys.maxsize)
 
-    def epoch(self, step: int) -> int:
-        return (step - 1) // self.steps_per_epoch
+    def steps_after(self, step: int) -> range:
+        return range(0) if self.recipe.validation.only else range(step + 1, self.num_steps + 1)
 
-    def draws(self, step: int) -> list[Draw]:
+    def epoch(self, batch: int) -> int:
+        return (batch - 1) // self.steps_per_epoch
+
+    def draws(self, batch: int) -> list[Draw]:
         recipe, size = self.recipe, self.recipe.train.prompts_per_step
         order: Sequence[int] = range(len(self.train_rows))
         if recipe.data.shuffle:
-            order = permutation(len(order), recipe.seed, "epoch", self.epoch(step))
-        start = (step - 1) % self.steps_per_epoch * size
+            order = permutation(len(order), recipe.seed, "epoch", self.epoch(batch))
+        start = (batch - 1) % self.steps_per_epoch * size
         return [
-            Draw((step - 1) * size + offset, self.train_rows[row], recipe.sampling.n)
+            Draw((batch - 1) * size + offset, self.train_rows[row], recipe.sampling.n)
             for offset, row in enumerate(order[start : start + size])
         ]
 
@@ -75,19 +85,34 @@ class Plan:
         n = self.recipe.validation.n
         return [Draw(index, row, n, validation=True) for index, row in enumerate(self.validation_rows)]
 
-    def validates_after(self, step: int) -> bool:
-        """Step 0 stands for the start of the run."""
+    def validates_at_start(self, step: int, has_validated: bool) -> bool:
+        """`step` is 0, or the one that the run resumes after, which may have been stopped in its validation."""
         settings = self.recipe.validation
-        if not self.validation_rows:
-            return False
-        if step == 0:
-            return settings.before_training
-        return step == self.num_steps or (settings.every is not None and step % settings.every == 0)
+        is_owed = step > 0 and self.validates_after(step) and not has_validated
+        return bool(self.validation_rows) and (settings.before_training or settings.only or is_owed)
 
-    def cut(self, groups: Sequence[Item]) -> list[Sequence[Item]]:
-        """Mini-batches: runs of whole groups, in the order drawn. The last may be short."""
-        size = self.recipe.train.prompts_per_update or len(groups)
-        return [groups[start : start + size] for start in range(0, len(groups), size)]
+    def validates_after(self, step: int) -> bool:
+        settings = self.recipe.validation
+        is_due = (settings.after_training and step == self.num_steps) or (settings.every and step % settings.every == 0)
+        return bool(self.validation_rows and is_due)
+
+    def updates_policy(self, step: int) -> bool:
+        return step > self.recipe.critic.warmup_steps
+
+    def cut(self, groups: Sequence[Item], step: int, for_critic: bool = False) -> list[Sequence[Item]]:
+        """The mini-batches of all the step's passes: runs of whole groups. Each pass's last may be short."""
+        train = self.recipe.train
+        if for_critic:
+            own = self.recipe.critic.model_dump(
+                include={"prompts_per_update", "passes", "reshuffle"}, exclude_none=True
+            )
+            train = train.model_copy(update=own)
+        size, minibatches = train.prompts_per_update or len(groups), list[Sequence[Item]]()
+        for number in range(train.passes):
+            if train.reshuffle:
+                groups = [groups[index] for index in permutation(len(groups), self.recipe.seed, "pass", step, number)]
+            minibatches += [groups[start : start + size] for start in range(0, len(groups), size)]
+        return minibatches
 
     def describe(self) -> str:
         train, n = self.recipe.train, self.recipe.sampling.n
@@ -96,7 +121,7 @@ class Plan:
             "validation rows": len(self.validation_rows),
             "prompts per step": train.prompts_per_step,
             "samples per step": train.prompts_per_step * n,
-            "updates per step": train.passes * len(self.cut(range(train.prompts_per_step))),
+            "updates per step": len(self.cut(range(train.prompts_per_step), step=1)),
             "total steps": self.num_steps,
         }
         return "Plan: " + ", ".join(f"{name} {count:,}" for name, count in counts.items()) + "."

@@ -34,9 +34,16 @@ def read_dataset(settings: DataSettings, seed: int) -> Dataset:
         splits = _read_files(settings.train_files, "train_files"), _read_files(settings.val_files, "val_files")
     key = "prompt" if settings.task else settings.prompt_key
     train, validation = ([_parse(place, record, key) for place, record in split] for split in splits)
-    if settings.max_train_rows and settings.shuffle:
-        train = [train[index] for index in sorted(permutation(len(train), seed, "subset")[: settings.max_train_rows])]
-    return Dataset(train[: settings.max_train_rows], validation[: settings.max_val_rows])
+    return Dataset(
+        _subset(train, settings.max_train_rows, settings.shuffle, seed),
+        _subset(validation, settings.max_val_rows, settings.shuffle_val, seed),
+    )
+
+
+def _subset(rows: list[Row], size: int | None, at_random: bool, seed: int) -> list[Row]:
+    if not (size and at_random):
+        return rows[:size]
+    return [rows[index] for index in sorted(permutation(len(rows), seed, "subset")[:size])]
 
 
 def encode_dataset(dataset: Dataset, encode: PromptEncoder, settings: DataSettings) -> Dataset:
@@ -75,6 +82,8 @@ def _parse(place: str, record: dict[str, Any], prompt_key: str) -> Row:
         raise UserError(f"{place}: the prompt is empty. Fill it in, or remove the row.")
     if any(record.get(column) for column in ("images", "videos")):
         raise UserError(f"{place} has images or videos. covey trains on text alone; remove that column to go on.")
+    if record.get("agent_name") not in (None, "", "single_turn_agent"):
+        raise UserError(f"{place} asks for the agent {record['agent_name']!r:.40}. covey has no tools or turns yet.")
     for column, example in (("reward_model", '{"ground_truth": "42"}'), ("extra_info", '{"level": 3}')):
         if not isinstance(record.get(column), dict | None):
             raise UserError(f"{place}: {column!r} should be an object like {example}, but is {record[column]!r:.80}.")

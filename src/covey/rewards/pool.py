@@ -8,6 +8,7 @@ An async function's calls go in batches. If a batch is lost there is no telling 
 the unanswered ones is run again, alone.
 """
 
+import logging
 import os
 import queue
 import signal
@@ -27,6 +28,8 @@ import psutil
 
 from covey.errors import UserError
 from covey.rewards.worker import Outcome, Setup
+
+logger = logging.getLogger(__name__)
 
 START_UP_SECONDS = 300
 _ENTRY = "from covey.rewards.worker import main; main()"
@@ -85,8 +88,8 @@ def _relay(output: TextIO) -> None:
     """Written straight to a terminal, a reward function's prints would tear the progress bars."""
     with output:
         for line in output:
-            sys.stdout.write(line)
-            sys.stdout.flush()
+            with suppress(OSError, ValueError):  # if our own output has closed, the worker's pipe must still be read
+                logger.info(line.removesuffix("\n"))
 
 
 class Pool:

@@ -24,10 +24,12 @@ class Alerts:
             if group.failures:
                 self._warn(
                     "failure",
-                    f"The reward function failed on a response to {group.draw.row.place}: {group.failures[0].cause}. "
+                    f"{group.failures[0].describe(group.draw.row)} "
                     "Such responses are left out, and counted in reward/failures.",
                 )
-        has_signal = any(group.columns[Column.ADVANTAGE].any() for group in groups)
+        # A critic's errors or a KL penalty make advantages even out of rewards that are all the same.
+        varies = len({score.value for group in groups for score in group.scores}) > 1
+        has_signal = varies and any(group.columns[Column.ADVANTAGE].any() for group in groups)
         self._steps_without_signal = 0 if has_signal else self._steps_without_signal + 1
         example = next((group for group in groups if group.samples), None)
         self._steps_without_scores = 0 if example else self._steps_without_scores + 1
@@ -50,12 +52,13 @@ class Alerts:
             )
 
     def check_metrics(self, values: Mapping[str, float]) -> None:
-        if values.get("actor/skipped_updates"):
-            self._warn(
-                "skip",
-                "An update was skipped because its gradient was not finite; actor/skipped_updates counts them. "
-                "If it goes on, try a lower optimizer.lr.",
-            )
+        for role, section in (("actor", "optimizer"), ("critic", "critic_optimizer")):
+            if values.get(f"{role}/skipped_updates"):
+                self._warn(
+                    f"{role} skip",
+                    f"An update was skipped because its gradient was not finite; {role}/skipped_updates counts them. "
+                    f"If it goes on, try a lower {section}.lr.",
+                )
         # Not the gap between probabilities: over a large vocabulary, that stays small however wrong they are.
         kl = values.get("rollout_corr/k3_kl", 0)
         if kl > self._max_sampler_kl:

@@ -13,6 +13,7 @@ _HEADLINES = {
     "response_length/mean": "length {:.0f}",
     "actor/entropy": "entropy {:.2f}",
     "actor/kl_loss": "kl {:.2g}",
+    "critic/vf_loss": "value loss {:.3g}",
     "actor/grad_norm": "gradient {:.3g}",
     "timing_s/step": "{:.1f} s",
 }
@@ -28,8 +29,9 @@ def excerpt(text: str, limit: int = 300) -> str:
 class Console(logging.Handler):
     """Shows the records of the `covey` logger, through which every part of the package speaks."""
 
-    def __init__(self) -> None:
+    def __init__(self, spell: Callable[[str], str] = str) -> None:
         super().__init__()
+        self._spell = spell
         self._console = rich.console.Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
         self._progress = Progress(
             TextColumn("{task.description}"),
@@ -60,7 +62,7 @@ class Console(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         if record.levelno >= logging.WARNING:
-            self.print(f"Warning: {record.getMessage()}", style="yellow")
+            self.print(f"Warning: {self._spell(record.getMessage())}", style="yellow")
         else:
             self.print(record.getMessage())
 

@@ -1,4 +1,4 @@
-"""The files of a run. Nothing that an earlier run wrote is ever replaced."""
+"""The files of a run. Nothing that an earlier run wrote is ever replaced, except for steps that a resume runs again."""
 
 import fcntl
 import itertools
@@ -6,68 +6,104 @@ import json
 import logging
 import math
 import platform
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+import secrets
+import shutil
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any, Self, TextIO
 
-import yaml
-
-from covey.errors import UserError
+from covey.errors import RunError, UserError
 from covey.recipe import Recipe
-from covey.recipe.settings import RunSettings
+from covey.recipe.loading import to_yaml
+from covey.run.shelf import BEST, LATEST, Shelf
 from covey.types import Group, T
 from covey.version import __version__
 
 logger = logging.getLogger(__name__)
 
-_RESULTS = ("metrics.jsonl", "samples", "validation", "model", "model-unfinished")
+History = dict[int, dict[str, float]]
+
+_MODELS = ("model", "model-unfinished")
+_RESULTS = ("metrics.jsonl", "samples", "validation", *_MODELS)
+_LOCK = ".lock"
 
 
-def check_unused(settings: RunSettings) -> None:
-    if settings.dir is None:
+def as_json(recipe: Recipe) -> dict[str, Any]:
+    return json.loads(json.dumps(recipe.model_dump(), default=repr))  # options given in Python may be any object
+
+
+def check_usable(recipe: Recipe, checkpoint: Path | None) -> None:
+    """Whether this run, which starts from `checkpoint` or afresh, may use the folder that it names."""
+    path = Path(recipe.run.dir or "").expanduser()
+    settings, taken = path / "recipe.yaml", _results(path)
+    is_ours = settings.is_file() and b"\nversions:\n" in settings.read_bytes()
+    if settings.exists() and not is_ours:
+        taken.append(settings.name)
+    elif recipe.validation.only or _is_within(checkpoint, path):
         return
-    path = Path(settings.dir).expanduser()
-    taken = [name for name in _RESULTS if (path / name).exists()]
-    recipe = path / "recipe.yaml"  # one that we wrote, for a run that got nowhere, may go; the user's own may not
-    if recipe.is_file() and b"\nversions:\n" not in recipe.read_bytes():
-        taken.append(recipe.name)
-    if taken:
-        raise UserError(f"The run folder {path} already holds {', '.join(taken)}. Set run.dir to another folder.")
+    if taken and not (is_ours and (recipe.run.reuse_dir or recipe.checkpoint.every)):
+        reuse = ", or run.reuse_dir=true to move these aside" if is_ours else ""
+        raise UserError(
+            f"The run folder {path} already holds {', '.join(taken)}. Set run.dir to another folder{reuse}."
+        )
 
 
 class RunFolder:
     def __init__(self, path: Path) -> None:
-        self.path = path
-        self.model_path = path / "model"
-        self.unfinished_model_path = path / "model-unfinished"
+        self.path, self.shelf = path, Shelf(path)
+        self._metrics_path = path / "metrics.jsonl"
 
     @classmethod
     @contextmanager
-    def create(cls, recipe: Recipe) -> Iterator[Self]:
-        """The folder is this run's alone until the block ends, or the process does."""
+    def claim(cls, recipe: Recipe) -> Iterator[Self]:
+        """The folder is this run's alone until the block ends, or the process does. Nothing in it changes yet."""
         path = Path(recipe.run.dir or "runs").expanduser()
         with ExitStack() as stack:
             try:
+                for missing in reversed([folder for folder in (path, *path.parents) if not folder.exists()]):
+                    stack.callback(_remove_if_unused, missing)
                 path.mkdir(parents=True, exist_ok=True)
-                if recipe.run.dir is None:
-                    path = _claim_new(path, recipe.run.name)
-                check_unused(recipe.run)
-                file = stack.enter_context((path / "recipe.yaml").open("a", encoding="utf-8"))
-                _lock(file, path)
-                file.truncate(0)
-                print(_resolved(recipe, path), end="", file=file, flush=True)
+                # Looking at a run's checkpoint must not disturb that run, which may still be going.
+                if recipe.run.dir is None or (recipe.validation.only and _results(path)):
+                    path = _claim_new(path, "validation-only" if recipe.run.dir else recipe.run.name)
+                    stack.callback(_remove_if_unused, path)
+                _lock(stack.enter_context((path / _LOCK).open("a")), path)
             except OSError as error:
                 raise UserError(f"Cannot write the run folder {path}: {error.strerror}. Set run.dir.") from None
             yield cls(path)
 
-    def append_metrics(self, step: int, values: Mapping[str, float]) -> None:
-        data = {name: value if math.isfinite(value) else None for name, value in values.items()}  # JSON has no NaN
-        _append_lines(self.path / "metrics.jsonl", [{"step": step, "data": data}])
+    def begin(self, recipe: Recipe, checkpoint: Path | None, step: int) -> History:
+        """Leave in the folder only what led up to `checkpoint`, of step `step`. Returns the metrics of that."""
+        with self._writing():
+            if _is_within(checkpoint, self.path):
+                history = self._rewind(step)
+            else:
+                history = {}
+                self._set_aside([LATEST, BEST, *_results(self.path), "trackers"] if _results(self.path) else [])
+            self.shelf.sweep()
+            _replace(self.path / "recipe.yaml", _resolved(recipe, self.path))
+        return history
 
-    def dump(self, kind: str, step: int, groups: Sequence[Group[T]]) -> None:
-        """One line for each response, in training order."""
+    def run_id(self) -> str:
+        """It names this run in trackers, across restarts."""
+        path = self.path / "trackers" / "run_id"
+        if not path.exists():
+            path.parent.mkdir(exist_ok=True)
+            _replace(path, secrets.token_hex(8))
+        return path.read_text()
+
+    def append_metrics(self, step: int, values: Mapping[str, float]) -> None:
+        with self._writing(), self._metrics_path.open("a") as file:
+            file.write(_metrics_line(step, values))
+
+    def rewrite_metrics(self, history: History) -> None:
+        with self._writing():
+            _replace(self._metrics_path, "".join(itertools.starmap(_metrics_line, history.items())))
+
+    def dump(self, folder: Path, step: int, groups: Sequence[Group[T]]) -> None:
+        """One line for each response, in the order drawn."""
         lines = (
             {
                 **score.details,
@@ -81,8 +117,63 @@ class RunFolder:
             for group in groups
             for sample, score in zip(group.samples, group.scores, strict=True)
         )
-        (self.path / kind).mkdir(exist_ok=True)
-        _append_lines(self.path / kind / f"{step}.jsonl", lines)
+        with self._writing():
+            folder.mkdir(parents=True, exist_ok=True)
+            # A reward function may return half of a surrogate pair, which has no UTF-8 form but has a JSON escape.
+            with (folder / f"{step}.jsonl").open("w", encoding="utf-8", errors="backslashreplace") as file:
+                file.writelines(json.dumps(line, ensure_ascii=False, default=str) + "\n" for line in lines)
+
+    def save_model(self, export: Callable[[Path], None], finished: bool) -> None:
+        """It takes the place of any that this run saved before it was resumed."""
+        path = self.path / _MODELS[not finished]
+        partial = self.path / "model.partial"  # so that a folder with the real name is always whole
+        with self._writing():
+            shutil.rmtree(partial, ignore_errors=True)
+            export(partial)
+            for name in _MODELS if finished else _MODELS[1:]:
+                shutil.rmtree(self.path / name, ignore_errors=True)
+            partial.rename(path)
+        logger.info(f"Saved the model to {path}.")
+
+    def _rewind(self, step: int) -> History:
+        if later := [self.shelf.path(other).name for other in self.shelf.steps() if other > step]:
+            self.shelf.point(LATEST, step)
+            self._set_aside([*later, *_MODELS], copied=["metrics.jsonl"])
+        self.shelf.point(LATEST, step)
+        for dump in (*self.path.glob("samples/*.jsonl"), *self.path.glob("validation/*.jsonl")):
+            if dump.stem.isdecimal() and int(dump.stem) > step:
+                dump.unlink()
+        history = {logged: values for logged, values in _read_metrics(self._metrics_path) if logged <= step}
+        self.rewrite_metrics(history)
+        return history
+
+    def _set_aside(self, names: Sequence[str], copied: Sequence[str] = ()) -> None:
+        if not names:
+            return
+        target = _claim_new(self.path, "earlier", numbered_from_first=True)
+        for name in ("recipe.yaml", *copied):
+            with suppress(FileNotFoundError):
+                shutil.copy(self.path / name, target)
+        for name in names:
+            with suppress(FileNotFoundError):
+                (self.path / name).rename(target / name)
+        logger.warning(f"{self.path} held results that this run does not go on from. They are now in {target}.")
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise RunError(f"Cannot write {error.filename or self.path}: {error.strerror or error}.") from error
+
+
+def _results(path: Path) -> list[str]:
+    shelf = Shelf(path)
+    return [*(shelf.path(step).name for step in shelf.steps()), *(name for name in _RESULTS if (path / name).exists())]
+
+
+def _is_within(checkpoint: Path | None, folder: Path) -> bool:
+    return checkpoint is not None and checkpoint.absolute().parent.resolve() == folder.resolve()
 
 
 def _lock(file: TextIO, folder: Path) -> None:
@@ -94,9 +185,9 @@ def _lock(file: TextIO, folder: Path) -> None:
         logger.warning(f"Cannot lock {folder} ({error.strerror}). Take care that no other run uses it.")
 
 
-def _claim_new(parent: Path, name: str) -> Path:
+def _claim_new(parent: Path, name: str, numbered_from_first: bool = False) -> Path:
     for number in itertools.count(1):
-        path = parent / (name if number == 1 else f"{name}-{number}")
+        path = parent / (f"{name}-{number}" if number > 1 or numbered_from_first else name)
         try:
             path.mkdir(parents=True)  # atomic, so two runs that start together get two folders
         except FileExistsError:
@@ -105,19 +196,41 @@ def _claim_new(parent: Path, name: str) -> Path:
     raise AssertionError("unreachable")
 
 
+def _remove_if_unused(path: Path) -> None:
+    """A command that stopped at a mistake leaves no folder behind."""
+    with suppress(OSError):
+        if [entry.name for entry in path.iterdir()] == [_LOCK]:
+            with (path / _LOCK).open("a") as file:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)  # another run may have come in the same moment
+                (path / _LOCK).unlink()
+        path.rmdir()
+
+
 def _resolved(recipe: Recipe, path: Path) -> str:
-    settings = json.loads(json.dumps(recipe.model_dump(), default=repr))  # options given in Python may be any object
+    settings = as_json(recipe)
     settings["run"]["dir"] = str(path)
     settings["versions"] = {"covey": __version__, "python": platform.python_version()}
-    for package in ("torch", "transformers", "tokenizers", "triton"):
+    for package in ("torch", "transformers", "tokenizers", "triton", "peft"):
         try:
             settings["versions"][package] = version(package)
         except PackageNotFoundError:
             settings["versions"][package] = None
-    return yaml.safe_dump(settings, sort_keys=False, allow_unicode=True)
+    return to_yaml(settings)
 
 
-def _append_lines(path: Path, lines: Iterable[Mapping[str, Any]]) -> None:
-    # A reward function may return half of a surrogate pair, which has no UTF-8 form but has a JSON escape.
-    with path.open("a", encoding="utf-8", errors="backslashreplace") as file:
-        file.writelines(json.dumps(line, ensure_ascii=False, default=str) + "\n" for line in lines)
+def _metrics_line(step: int, values: Mapping[str, float]) -> str:
+    data = {name: value if math.isfinite(value) else None for name, value in values.items()}  # JSON has no NaN
+    return json.dumps({"step": step, "data": data}) + "\n"
+
+
+def _read_metrics(path: Path) -> Iterable[tuple[int, dict[str, float]]]:
+    for line in path.read_bytes().splitlines() if path.exists() else ():
+        with suppress(ValueError):  # the line that a run was writing when it was killed
+            record = json.loads(line)
+            yield record["step"], {name: math.nan if v is None else v for name, v in record["data"].items()}
+
+
+def _replace(path: Path, text: str) -> None:
+    partial = path.with_name(f"{path.name}.partial")
+    partial.write_text(text, encoding="utf-8")
+    partial.replace(path)

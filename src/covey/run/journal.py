@@ -1,57 +1,82 @@
-"""Everything that the loop reports goes through here, to the run folder and the console."""
+"""Everything that the loop reports goes through here, to the run folder, the console and the trackers."""
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from pathlib import Path
 from typing import Any
 
 from covey.recipe import Recipe
 from covey.run.alerts import Alerts
 from covey.run.console import Console, excerpt
-from covey.run.folder import RunFolder
+from covey.run.folder import History, RunFolder
 from covey.run.summaries import training_metrics, validation_metrics
+from covey.run.trackers import Trackers
 from covey.stats import Metrics
 from covey.types import Draw, Group, T
 
 
 class Journal:
-    def __init__(self, recipe: Recipe, folder: RunFolder, console: Console, on_step: Callable[[], None]) -> None:
-        self._recipe, self._folder, self._console, self._on_step = recipe, folder, console, on_step
+    def __init__(
+        self,
+        recipe: Recipe,
+        folder: RunFolder,
+        console: Console,
+        trackers: Trackers,
+        history: History,
+        on_step: Callable[[], None],
+    ) -> None:
+        """`history` has the steps that were logged before a restart."""
+        self._recipe, self._folder, self._console, self._trackers = recipe, folder, console, trackers
+        self._history, self._on_step = history, on_step
         self._alerts = Alerts(recipe.run.max_sampler_kl)
         self._examples: dict[int, Sequence[Group[Any]]] = {}  # by step: the first validation, and the latest
-        self._results: dict[str, list[float]] = {}  # each core validation metric, as the run went
+        self._results: dict[str, dict[int, float]] = {}  # each core validation metric, by step
+        for step, values in history.items():
+            self._note_results(step, values)
 
     def sampling(self, draws: Sequence[Draw]) -> AbstractContextManager[Callable[[], None]]:
         return self._console.bar("validating" if draws[0].validation else "sampling", len(draws))
 
+    def has_validated(self, step: int) -> bool:
+        return any(step in by_step for by_step in self._results.values())
+
     def record_training(self, step: int, groups: Sequence[Group[T]]) -> Metrics:
-        if self._recipe.run.dump_samples:
-            self._folder.dump("samples", step, groups)
+        self._dump(self._recipe.run.samples_dir, "samples", step, groups)
         self._alerts.check_groups(groups)
         return training_metrics(groups)
 
     def record_validation(self, step: int, groups: Sequence[Group[T]]) -> Metrics:
-        if self._recipe.run.dump_samples:
-            self._folder.dump("validation", step, groups)
+        self._dump(self._recipe.run.validation_dir, "validation", step, groups)
         if len(self._examples) == 2:
             self._examples.popitem()
         self._examples[step] = groups[: self._recipe.validation.show]
+        if count := self._recipe.run.tracked_samples:
+            # The same problems each time, from all through the files.
+            picked = [group for group in groups[:: max(1, len(groups) // count)][:count] if group.samples]
+            records = [(group.samples[0].record(), group.scores[0].value) for group in picked]
+            self._trackers.show(step, [{"input": r["input"], "output": r["output"], "score": s} for r, s in records])
         return validation_metrics(groups)
 
-    def log(self, step: int, metrics: Metrics) -> None:
+    def log(self, step: int, metrics: Metrics) -> dict[str, float]:
+        """Returns all that is now on record for the step."""
+        earlier = self._history.get(step, {})
         if not metrics:
-            return
+            return earlier
         values = {name: stat.value for name, stat in metrics.items()}
-        if step:
+        if "timing_s/step" in values:
             values["perf/time_per_step"] = values["timing_s/step"]
             values["perf/throughput"] = values.get("perf/total_num_tokens", 0) / values["timing_s/step"]
             self._on_step()
         values = dict(sorted(values.items()))
-        self._folder.append_metrics(step, values)
+        if earlier:  # a resumed run's first validation joins that step's record
+            self._folder.rewrite_metrics({**self._history, step: earlier | values})
+        else:
+            self._folder.append_metrics(step, values)
         self._console.show_step(step, values)
+        self._trackers.log(step, values)
         self._alerts.check_metrics(values)
-        for name, value in values.items():
-            if name.startswith("val-core/"):
-                self._results.setdefault(name, []).append(value)
+        self._note_results(step, values)
+        return earlier | values
 
     def summarize(self) -> None:
         """Show the same problems, and the core metrics, from the first validation and the last."""
@@ -65,5 +90,15 @@ class Journal:
                     answer = excerpt(group.samples[0].record()["output"])
                     self._console.print(f"  {label + ':':9} {answer}  (reward {group.scores[0].value:g})")
         self._console.print("")
-        for name, values in self._results.items():
+        for name, by_step in self._results.items():
+            values = list(by_step.values())
             self._console.print(f"{name}: " + " -> ".join(f"{value:.3f}" for value in values[:1] + values[1:][-1:]))
+
+    def _dump(self, elsewhere: str | None, kind: str, step: int, groups: Sequence[Group[T]]) -> None:
+        if elsewhere or self._recipe.run.dump_samples:
+            self._folder.dump(Path(elsewhere).expanduser() if elsewhere else self._folder.path / kind, step, groups)
+
+    def _note_results(self, step: int, values: dict[str, float]) -> None:
+        for name, value in values.items():
+            if name.startswith("val-core/"):
+                self._results.setdefault(name, {})[step] = value

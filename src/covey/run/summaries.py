@@ -3,22 +3,22 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from functools import cache
+from itertools import repeat
 
 import numpy as np
-import torch
 
 from covey.stats import Metrics, Reduction, Stat, merge, spread, summed
-from covey.types import Column, Group, Score, T
+from covey.types import Column, Group, Score, T, stack
 
 BOOTSTRAP_ROUNDS = 1000
 
 
 def training_metrics(groups: Sequence[Group[T]]) -> Metrics:
     scores = [score for group in groups for score in group.scores]
-    rewards = [score.value for score in scores]
+    rewards = [reward for group in groups for reward in _after_penalty(group)]
     num_tied = sum(len(group.scores) > 1 and len({score.value for score in group.scores}) == 1 for group in groups)
     metrics = {
-        **spread("critic/score", rewards),
+        **spread("critic/score", [score.value for score in scores]),
         **spread("critic/rewards", rewards),
         "reward/tied_groups": Stat(num_tied, len(groups)),
         "reward/failures": summed(sum(len(group.failures) for group in groups)),
@@ -26,13 +26,27 @@ def training_metrics(groups: Sequence[Group[T]]) -> Metrics:
     }
     for name, values in _numeric_details(scores).items():
         metrics[f"reward/{name}/mean"] = Stat(sum(values), len(values))
-    advantages = torch.cat([group.columns[Column.ADVANTAGE][group.columns[Column.MASK]] for group in groups])
-    if len(advantages):
-        for name in ("critic/advantages", "critic/returns"):  # with no critic, the return is the advantage
-            metrics[f"{name}/mean"] = Stat(advantages.double().sum().item(), len(advantages))
-            metrics[f"{name}/max"] = Stat(advantages.max().item(), len(advantages), Reduction.MAX)
-            metrics[f"{name}/min"] = Stat(advantages.min().item(), len(advantages), Reduction.MIN)
-    return merge([metrics, *(sample.metrics() for group in groups for sample in group.samples)])
+    parts = [metrics, _token_metrics(groups), *(group.metrics for group in groups)]
+    return merge([*parts, *(sample.metrics() for group in groups for sample in group.samples)])
+
+
+def _after_penalty(group: Group[T]) -> list[float]:
+    penalties = group.columns[Column.PENALTY].sum(1).tolist() if Column.PENALTY in group.columns else repeat(0)
+    return [score.value - penalty for score, penalty in zip(group.scores, penalties, strict=False)]
+
+
+def _token_metrics(groups: Sequence[Group[T]]) -> Metrics:
+    mask, metrics = stack(groups, Column.MASK), {}
+    columns = {"advantages": Column.ADVANTAGE, "returns": Column.RETURN, "values": Column.VALUE}
+    found = {name: stack(groups, c)[mask].double() for name, c in columns.items() if c in groups[0].columns}
+    for name, values in found.items() if mask.any() else ():
+        metrics[f"critic/{name}/mean"] = Stat(values.sum().item(), len(values))
+        metrics[f"critic/{name}/max"] = Stat(values.max().item(), len(values), Reduction.MAX)
+        metrics[f"critic/{name}/min"] = Stat(values.min().item(), len(values), Reduction.MIN)
+    if "values" in found and mask.sum() > 1:
+        unexplained = (found["returns"] - found["values"]).var() / (found["returns"].var() + 1e-5)
+        metrics["critic/vf_explained_var"] = Stat(1 - unexplained.item())
+    return metrics
 
 
 def validation_metrics(groups: Sequence[Group[T]]) -> Metrics:

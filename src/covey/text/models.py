@@ -1,9 +1,12 @@
 """Loading stock Transformers models, and reading their shapes."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+import copy
+import difflib
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
 import transformers
@@ -11,7 +14,7 @@ from torch import Tensor, nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from covey.errors import UserError
-from covey.recipe.settings import ModelSettings
+from covey.recipe.settings import ModelSettings, Recipe
 from covey.training.memory import Footprint
 
 CausalModel = Any  # an instance of whichever class `AutoModelForCausalLM` picks
@@ -32,7 +35,8 @@ def loading(what: str, setting: str, path: str) -> Iterator[None]:
     except Exception as error:
         reason = " ".join(str(error).split())[:400]
         if "trust_remote_code" in str(error):
-            fix = "It comes with its own code; if you trust that, set model.trust_remote_code=true."
+            switch = "set model.trust_remote_code=true" if "." in setting else "add --trust-remote-code"
+            fix = f"It comes with its own code; if you trust that, {switch}."
         elif Path(location(path), "model", "config.json").exists():
             fix = f"Did you mean {Path(path, 'model')}?"
         elif Path(location(path)).is_dir():
@@ -44,40 +48,103 @@ def loading(what: str, setting: str, path: str) -> Iterator[None]:
         raise UserError(f"Cannot load the {what} from {path} ({setting}). {fix}\n  {reason}") from error
 
 
-def load_config(settings: ModelSettings) -> Config:
-    with loading("model", "model.path", settings.path):
-        return transformers.AutoConfig.from_pretrained(
-            location(settings.path), trust_remote_code=settings.trust_remote_code
+@dataclass(frozen=True)
+class Source:
+    """Where a model comes from."""
+
+    section: str  # of the recipe, for messages
+    path: str
+    config_options: Mapping[str, Any]
+    trust_remote_code: bool
+
+    @classmethod
+    def of_policy(cls, settings: ModelSettings) -> Self:
+        return cls("model", settings.path, settings.config_options, settings.trust_remote_code)
+
+    @classmethod
+    def of_critic(cls, recipe: Recipe) -> Self:
+        model, path, options = recipe.model, recipe.critic.path or recipe.model.path, recipe.critic.config_options
+        if options is None:
+            options = model.config_options if path == model.path else {}
+        return cls("critic", path, options, model.trust_remote_code)
+
+    def loading(self) -> AbstractContextManager[None]:
+        return loading(self.section, f"{self.section}.path", self.path)
+
+
+def load_config(source: Source) -> Config:
+    with source.loading():
+        path, trust = location(source.path), source.trust_remote_code
+        config = transformers.AutoConfig.from_pretrained(path, trust_remote_code=trust)
+        if not source.config_options:
+            return config
+        # Built again, not changed in place: a config derives some of its fields from others.
+        fields = config.to_dict()
+        changed = type(config).from_dict(
+            _with_options(fields, source.config_options, f"{source.section}.config_options")
+        )
+        changed.name_or_path = config.name_or_path
+        return changed
+
+
+def _with_options(fields: Mapping[str, Any], options: Mapping[str, Any], setting: str) -> dict[str, Any]:
+    changed = dict(fields)
+    for name, value in options.items():
+        rope = changed.get("rope_parameters")
+        if name in ("rope_scaling", "rope_theta") and isinstance(rope, dict):  # older spellings, still much used
+            name, value = "rope_parameters", {"rope_theta": value} if name == "rope_theta" else dict(value or {})
+            value |= {"rope_type": value["type"]} if "type" in value else {}
+        if name not in fields and not name.endswith(("dropout", "pdrop")):  # dropout is off in any case
+            nearest = difflib.get_close_matches(name, fields, n=1)
+            hint = f" Did you mean {nearest[0]}?" if nearest else ""
+            raise UserError(f"{setting} has {name}, but this model's config has no such field.{hint}")
+        is_nested = isinstance(value, Mapping) and isinstance(changed.get(name), dict)
+        if is_nested and name.endswith("_config"):
+            value = _with_options(changed[name], value, f"{setting}.{name}")
+        changed[name] = {**changed[name], **value} if is_nested else value
+    return changed
+
+
+def load_skeleton(source: Source, config: Config) -> CausalModel:
+    """The model's structure, with no weights read and no memory taken."""
+    setting = f"{source.section}.path"
+    if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and not hasattr(config, "auto_map"):
+        raise UserError(f"{source.path} is a {config.model_type} model. {setting} must be a causal language model.")
+    if getattr(config, "quantization_config", None):
+        raise UserError(f"{source.path} is quantised, so it cannot be trained. Set {setting} to the original.")
+    with source.loading(), torch.device("meta"):
+        return transformers.AutoModelForCausalLM.from_config(
+            copy.deepcopy(config), trust_remote_code=source.trust_remote_code
         )
 
 
-def load_skeleton(settings: ModelSettings, config: Config) -> CausalModel:
-    """The model's structure, with no weights read and no memory taken."""
-    if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and not hasattr(config, "auto_map"):
-        raise UserError(f"{settings.path} is a {config.model_type} model. model.path must be a causal language model.")
-    if getattr(config, "quantization_config", None):
-        raise UserError(f"{settings.path} is quantised, so it cannot be trained. Set model.path to the original.")
-    with loading("model", "model.path", settings.path), torch.device("meta"):
-        return transformers.AutoModelForCausalLM.from_config(config, trust_remote_code=settings.trust_remote_code)
-
-
-def load_model(settings: ModelSettings, config: Config, dtype: torch.dtype) -> CausalModel:
+def load_model(source: Source, config: Config, dtype: torch.dtype) -> CausalModel:
     """On the host, with the library's own attention, and in evaluation mode, so that dropout is off for good."""
-    options = {"attn_implementation": "eager"} if caps_attention(config) else {}
-    with loading("model", "model.path", settings.path), _no_progress_bars():
-        model, report = transformers.AutoModelForCausalLM.from_pretrained(
-            location(settings.path),
+    options: dict[str, Any] = {"attn_implementation": "eager"} if caps_attention(config) else {}
+    if source.config_options:
+        options["config"] = copy.deepcopy(config)
+    model, missing = from_files(transformers.AutoModelForCausalLM, source, dtype, **options)
+    if source.section == "critic":  # it has no use for the output layer, and a reward model has none
+        missing = [name for name in missing if name.startswith(f"{model.base_model_prefix}.")]
+    if missing:
+        raise UserError(
+            f"{source.path} has no weights for {missing[0]} ({len(missing)} tensors in all), which would start as "
+            f"noise. Set {source.section}.path to a complete causal language model."
+        )
+    return model.eval()
+
+
+def from_files(kind: Any, source: Source, dtype: torch.dtype, **options: Any) -> tuple[Any, list[str]]:
+    """The model, and the names of the weights that its files lack."""
+    with source.loading(), quietly():
+        model, report = kind.from_pretrained(
+            location(source.path),
             dtype=dtype,
-            trust_remote_code=settings.trust_remote_code,
+            trust_remote_code=source.trust_remote_code,
             output_loading_info=True,
             **options,
         )
-    if missing := sorted(report["missing_keys"]):
-        raise UserError(
-            f"{settings.path} has no weights for {missing[0]} ({len(missing)} tensors in all), which would start as "
-            "noise. Set model.path to a complete causal language model."
-        )
-    return model.eval()
+    return model, sorted(report["missing_keys"])
 
 
 def caps_attention(config: Config) -> bool:
@@ -91,30 +158,36 @@ def with_attention(model: CausalModel, name: str) -> CausalModel:
     return model
 
 
-def exact_weights(model: CausalModel, settings: ModelSettings, config: Config) -> dict[str, Tensor]:
+def exact_weights(model: CausalModel, source: Source, config: Config) -> dict[str, Tensor]:
     """The parameters in fp32, on the model's device. If loading the model rounded them, they are read again."""
-    unrounded = model.dtype in (torch.float32, config.dtype)
-    source = model if unrounded else load_model(settings, config, torch.float32)
-    return {name: parameter.detach().to(model.device, torch.float32) for name, parameter in source.named_parameters()}
+    exact = model if model.dtype in (torch.float32, config.dtype) else load_model(source, config, torch.float32)
+    return {name: parameter.detach().to(model.device, torch.float32) for name, parameter in exact.named_parameters()}
 
 
 def save_model(model: CausalModel, folder: Path) -> None:
+    if not model.can_generate():  # a critic
+        with quietly():
+            model.save_pretrained(folder)
+        return
     # Transformers loads sampling defaults that contradict each other, but refuses to save them.
     defaults = model.generation_config
     model.generation_config = transformers.GenerationConfig()
-    with _no_progress_bars():
+    with quietly():
         model.save_pretrained(folder)
     model.generation_config = defaults
     defaults.to_json_file(folder / "generation_config.json")
 
 
 @contextmanager
-def _no_progress_bars() -> Iterator[None]:
-    was_enabled = transformers.logging.is_progress_bar_enabled()
+def quietly() -> Iterator[None]:
+    """No progress bars, and no table of missing weights: callers check those themselves."""
+    was_enabled, verbosity = transformers.logging.is_progress_bar_enabled(), transformers.logging.get_verbosity()
     transformers.logging.disable_progress_bar()
+    transformers.logging.set_verbosity_error()
     try:
         yield
     finally:
+        transformers.logging.set_verbosity(verbosity)
         if was_enabled:
             transformers.logging.enable_progress_bar()
 
@@ -165,4 +238,5 @@ def footprint(model: CausalModel, dtype: torch.dtype, padded_length: int | None 
         num_parameters=sum(parameter.numel() for parameter in model.parameters()),
         bytes_per_token=(num_layers + 1) * layer_bytes + head_bytes,
         bytes_per_recomputed_token=num_layers * hidden_size * dtype.itemsize + 2 * layer_bytes + head_bytes,
+        num_frozen=sum(parameter.numel() for parameter in model.parameters() if not parameter.requires_grad),
     )

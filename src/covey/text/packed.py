@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from covey import devices
 from covey.kernels.logprobs import TokenScores, token_scores
@@ -15,12 +15,12 @@ from covey.text.models import CausalModel
 from covey.text.samples import Prompt, TextSample
 
 
-class PackedModel(nn.Module):
-    """The output layer is read only inside `forward`, where a sharded model has it whole."""
+class Packed(nn.Module):
+    """A head is read only inside a subclass's `forward`, where a sharded model has it whole."""
 
-    def __init__(self, model: CausalModel, vocabulary: Vocabulary, temperature: float) -> None:
+    def __init__(self, model: CausalModel) -> None:
         super().__init__()
-        self.model, self.vocabulary, self.temperature = model, vocabulary, temperature
+        self.model = model
 
     def split(self, samples: Sequence[TextSample], max_tokens: int) -> Iterator[slice]:
         """Micro-batches of whole groups. Only a group too big for any is split, and its prompt then runs again."""
@@ -36,8 +36,8 @@ class PackedModel(nn.Module):
         if end > start:
             yield slice(start, end)
 
-    def forward(self, samples: Sequence[TextSample]) -> TokenScores:
-        """The scores of the responses' tokens, each [samples, longest response], with zeros for padding."""
+    def predictors(self, samples: Sequence[TextSample]) -> Tensor:
+        """The hidden state before each token of each response, [response tokens, hidden]."""
         ids, positions, predictors = [], [], []
         segments: list[Segment] = []
         num_tokens = 0
@@ -58,19 +58,31 @@ class PackedModel(nn.Module):
                     positions.append(sample.positions[..., prompt_length:-1])
                     segments.append(Segment(length, prompt_segment))
                     num_tokens += length
+        packing = Packing.of(segments, self.model.device)
+        return hidden_states(self.model, self.join(ids), self.join(positions), packing)[self.join(predictors)]
 
-        def join(parts: Sequence[torch.Tensor]) -> torch.Tensor:
-            return devices.upload(torch.cat(list(parts), dim=-1), self.model.device)
+    def to_rows(self, outputs: Sequence[Tensor], samples: Sequence[TextSample]) -> list[Tensor]:
+        """Each [response tokens] -> [samples, longest response], with zeros for padding."""
+        lengths = [len(sample.response_ids) for sample in samples]
+        width = max(lengths)
+        cells = self.join([torch.arange(row * width, row * width + length) for row, length in enumerate(lengths)])
+        blank = outputs[0].new_zeros(len(samples) * width)
+        return [blank.index_copy(0, cells, values).view(len(samples), width) for values in outputs]
 
-        hidden = hidden_states(self.model, join(ids), join(positions), Packing.of(segments, self.model.device))
-        targets = [sample.response_ids for sample in samples]
-        head = self.model.get_output_embeddings()
-        scores = token_scores(hidden[join(predictors)], head.weight, join(targets), self.vocabulary, self.temperature)
+    def join(self, parts: Sequence[Tensor]) -> Tensor:
+        return devices.upload(torch.cat(list(parts), dim=-1), self.model.device)
 
-        width = max(map(len, targets))
-        cells = join([torch.arange(row * width, row * width + len(target)) for row, target in enumerate(targets)])
-        blank = scores.logprob.new_zeros(len(samples) * width)
-        return TokenScores(*(blank.index_copy(0, cells, values).view(len(samples), width) for values in scores))
+
+class PackedModel(Packed):
+    def __init__(self, model: CausalModel, vocabulary: Vocabulary, temperature: float) -> None:
+        super().__init__(model)
+        self.vocabulary, self.temperature = vocabulary, temperature
+
+    def forward(self, samples: Sequence[TextSample]) -> TokenScores:
+        """The scores of the responses' tokens."""
+        targets, head = self.join([sample.response_ids for sample in samples]), self.model.get_output_embeddings()
+        scores = token_scores(self.predictors(samples), head.weight, targets, self.vocabulary, self.temperature)
+        return TokenScores(*self.to_rows(scores, samples))
 
 
 def _by_prompt(samples: Sequence[TextSample]) -> Iterator[tuple[Prompt, list[TextSample]]]:

@@ -1,9 +1,10 @@
 """The trainer's plain path: one padded row for each sample, through the library's own forward pass."""
 
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from covey import devices
@@ -13,13 +14,12 @@ from covey.text.models import CausalModel
 from covey.text.samples import TextSample
 
 
-class PaddedModel(nn.Module):
+class Padded(nn.Module):
     """Padding goes on the right, where no causal model can be affected by it, however it treats masks."""
 
-    def __init__(self, model: CausalModel, vocabulary_size: int, temperature: float) -> None:
+    def __init__(self, model: CausalModel) -> None:
         super().__init__()
-        self.model, self.temperature = model, temperature
-        self.vocabulary = Vocabulary(vocabulary_size)  # no cap: the model has applied its own
+        self.model = model
 
     def split(self, samples: Sequence[TextSample], max_tokens: int) -> Iterator[slice]:
         start = width = 0
@@ -31,20 +31,34 @@ class PaddedModel(nn.Module):
         if samples:
             yield slice(start, len(samples))
 
+    def inputs(self, samples: Sequence[TextSample]) -> dict[str, Any]:
+        streams = [torch.cat([sample.prompt.ids, sample.response_ids]) for sample in samples]
+        real = self.pad([torch.ones_like(stream) for stream in streams])
+        return {"input_ids": self.pad(streams), "attention_mask": real, "use_cache": False}
+
+    def at_predictors(self, outputs: Tensor, samples: Sequence[TextSample]) -> Tensor:
+        """The model's output before each token of each response, [samples, longest response, ...]."""
+        predictors = self.pad([torch.arange(len(sample.prompt.ids), len(sample)) - 1 for sample in samples])
+        return outputs[torch.arange(len(samples), device=outputs.device)[:, None], predictors]
+
+    def without_padding(self, values: Tensor, samples: Sequence[TextSample]) -> Tensor:
+        in_response = self.pad([torch.ones_like(sample.response_ids, dtype=torch.bool) for sample in samples])
+        return torch.where(in_response, values, 0)
+
+    def pad(self, rows: list[Tensor]) -> Tensor:
+        return pad_sequence(rows, batch_first=True).to(self.model.device)
+
+
+class PaddedModel(Padded):
+    def __init__(self, model: CausalModel, vocabulary_size: int, temperature: float) -> None:
+        super().__init__(model)
+        self.temperature = temperature
+        self.vocabulary = Vocabulary(vocabulary_size)  # no cap: the model has applied its own
+
     def forward(self, samples: Sequence[TextSample]) -> TokenScores:
         """The scores of the responses' tokens, each [samples, longest response], with zeros for padding."""
-
-        def pad(rows: list[torch.Tensor]) -> torch.Tensor:
-            return pad_sequence(rows, batch_first=True).to(self.model.device)
-
-        streams = [torch.cat([sample.prompt.ids, sample.response_ids]) for sample in samples]
-        real = pad([torch.ones_like(stream) for stream in streams])
         with devices.attention_for_changing_shapes():
-            logits = self.model(input_ids=pad(streams), attention_mask=real, use_cache=False).logits
-
-        predictors = pad([torch.arange(len(sample.prompt.ids), len(sample)) - 1 for sample in samples])
-        targets = pad([sample.response_ids for sample in samples])
-        in_response = pad([torch.ones_like(sample.response_ids, dtype=torch.bool) for sample in samples])
-        logits = logits[torch.arange(len(samples), device=logits.device)[:, None], predictors]
+            logits = self.at_predictors(self.model(**self.inputs(samples)).logits, samples)
+        targets = self.pad([sample.response_ids for sample in samples])
         scores = direct_token_scores(logits, targets, self.vocabulary, self.temperature)
-        return TokenScores(*(torch.where(in_response, values, 0) for values in scores))
+        return TokenScores(*(self.without_padding(values, samples) for values in scores))

@@ -1,58 +1,19 @@
-"""The roles that run the trainer's model: the policy that learns, and the reference that does not."""
+"""The roles that score tokens with a language model: the policy that learns, and the reference that does not."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-
-import torch
-from torch import Tensor
+from typing import Any
 
 from covey import devices
-from covey.algorithms.losses import PolicyLoss
-from covey.kernels.logprobs import TokenScores
-from covey.stats import Metrics, Reduction, Stat, merge, summed, timed
-from covey.text.packed import PackedModel
-from covey.text.padded import PaddedModel
+from covey.algorithms.objectives import Loss, PolicyLoss
+from covey.algorithms.reductions import Counts
+from covey.protocols import Annotator
+from covey.stats import Metrics, Reduction, Stat, merge, prefixed, timed
+from covey.text.passes import MicroBatched, Outputs, TextGroups, has_tokens, with_outputs
 from covey.text.samples import TextSample
+from covey.text.saving import ModelFiles
 from covey.training.optimizer import Optimizer
-from covey.types import Column, Group, Weights, stack, unstack
-
-TextGroups = Sequence[Group[TextSample]]
-
-
-class MicroBatched:
-    """A model, run on as many samples at a time as fit."""
-
-    def __init__(self, model: PackedModel | PaddedModel, max_tokens: int) -> None:
-        self.model, self.max_tokens = model, max_tokens
-        self.device: torch.device = model.model.device
-
-    def run(self, groups: TextGroups) -> Iterator[tuple[slice, TokenScores]]:
-        """Each micro-batch's rows in `stack(groups, ...)`, and its scores at that width."""
-        samples = [sample for group in groups for sample in group.samples]
-        width = max(group.columns[Column.MASK].shape[1] for group in groups)
-        for rows in self.model.split(samples, self.max_tokens):
-            scores = self.model(samples[rows])
-            yield rows, TokenScores(*(torch.nn.functional.pad(part, (0, width - part.shape[1])) for part in scores))
-
-    @torch.no_grad()
-    def annotate(self, groups: TextGroups, logprob: Column, entropy: Column | None = None) -> list[Group[TextSample]]:
-        todo = [group for group in groups if logprob not in group.columns]
-        if not todo:
-            return list(groups)
-        done = iter(with_scores(todo, [scores for _, scores in self.run(todo)], logprob, entropy))
-        return [group if logprob in group.columns else next(done) for group in groups]
-
-
-def with_scores(
-    groups: TextGroups, parts: Sequence[TokenScores], logprob: Column, entropy: Column | None
-) -> list[Group[TextSample]]:
-    def collect(tensors: list[Tensor]) -> Tensor:
-        return torch.cat(tensors).cpu() if tensors else stack(groups, Column.MASK).float()  # every group is empty
-
-    columns = {logprob: collect([part.logprob for part in parts])}
-    if entropy:
-        columns[entropy] = collect([part.entropy for part in parts])
-    return unstack(groups, columns)
+from covey.types import Column, Columns, Group, State, Weights, chosen, stack
 
 
 class Reference:
@@ -65,77 +26,108 @@ class Reference:
 
 class Policy:
     def __init__(
-        self, model: MicroBatched, optimizer: Optimizer, loss: PolicyLoss, passes: int, export: Callable[[Path], None]
+        self,
+        model: MicroBatched,
+        optimizer: Optimizer,
+        schedule: Callable[[int], float],
+        loss: PolicyLoss,
+        files: ModelFiles,
+        correction: Annotator[TextSample] | None = None,
     ) -> None:
+        """`correction` runs before each update, on the log-probabilities of that moment."""
         self.model, self.optimizer = model, optimizer
-        self._loss, self._passes, self._export = loss, passes, export
+        self._schedule, self._loss, self._files, self._correction = schedule, loss, files, correction
         self._version = 0
 
     @property
     def needs(self) -> frozenset[Column]:
-        return self._loss.needs
+        return self._loss.needs - {Column.OLD_LOGPROB}
 
     def annotate(self, groups: TextGroups) -> list[Group[TextSample]]:
         return self.model.annotate(groups, Column.OLD_LOGPROB, Column.ENTROPY)
 
     def update(self, minibatches: Sequence[TextGroups], step: int) -> Metrics:
-        minibatches = [groups for groups in minibatches if any(group.columns[Column.MASK].any() for group in groups)]
+        minibatches, lr = list(filter(has_tokens, minibatches)), self._schedule(step)
         metrics: list[Metrics] = []
-        with timed("old_log_prob", metrics):
-            # The first mini-batch meets the step's own weights, so its update's forward pass is its old pass too.
-            minibatches[1:] = map(self.annotate, minibatches[1:])
+        # A group comes again in each pass, perhaps in another mini-batch, and keeps what was found out about it.
+        known = {group.draw.index: group for groups in minibatches for group in groups}
+
+        def latest(groups: TextGroups) -> TextGroups:
+            return [known[group.draw.index] for group in groups]
+
+        def remember(groups: TextGroups) -> None:
+            known.update((group.draw.index, group) for group in groups)
+
+        if Column.OLD_LOGPROB in self._loss.needs and minibatches:
+            with timed("old_log_prob", metrics):
+                # The first mini-batch meets the step's own weights, so its update's forward pass is its old pass too.
+                first = {group.draw.index for group in minibatches[0]}
+                for groups in minibatches[1:]:
+                    remember(self.annotate([group for group in latest(groups) if group.draw.index not in first]))
         with timed("update_actor", metrics):
-            for _ in range(self._passes):
-                for index, groups in enumerate(minibatches):
-                    minibatches[index], update_metrics = self._update(groups)
-                    metrics.append(update_metrics)
+            for index, groups in enumerate(minibatches):
+                seen = self._update(latest(groups), lr, metrics)
+                if seen and not index and not all(Column.OLD_LOGPROB in group.columns for group in groups):
+                    remember(with_outputs(groups, seen, Column.OLD_LOGPROB, Column.ENTROPY))
         self._version = step
         constants = {
-            "actor/lr": Stat(self.optimizer.settings.lr),
+            "actor/lr": Stat(lr),
             "actor/kl_coef": Stat(self._loss.settings.kl_coef),
             "perf/max_memory_allocated_gb": Stat(devices.peak_memory(self.model.device) / 2**30, 1, Reduction.MAX),
         }
-        return merge([*metrics, constants, _starting_metrics([group for groups in minibatches for group in groups])])
+        found = merge([*metrics, constants])
+        scored = [group for group in known.values() if Column.OLD_LOGPROB in group.columns]
+        return found | starting_metrics(scored) | self._utilization(minibatches, found["timing_s/update_actor"].value)
 
     def weights(self) -> Weights:
         return Weights(self._version, self.optimizer.parameters.items())
 
     def export(self, folder: Path) -> None:
-        self._export(folder)
+        self._files.export(folder)
 
-    def _update(self, groups: TextGroups) -> tuple[TextGroups, Metrics]:
-        """One optimiser step. Returns the groups, which now have their old log-probabilities, and its metrics."""
-        is_first = not all(Column.OLD_LOGPROB in group.columns for group in groups)
-        names = self.needs if is_first else self.needs | {Column.OLD_LOGPROB}
-        on_host = {name: stack(groups, name) for name in names}
-        columns = {name: devices.upload(values, self.model.device) for name, values in on_host.items()}
-        num_tokens = int(on_host[Column.MASK].sum())
+    def describe(self, folder: Path) -> None:
+        self._files.describe(folder)
 
-        totals, seen = [], []
-        for rows, scores in self.model.run(groups):
-            seen.append(TokenScores(scores.logprob.detach(), scores.entropy.detach()))
-            own = {Column.OLD_LOGPROB: seen[-1].logprob} | {name: values[rows] for name, values in columns.items()}
-            loss = self._loss(scores.logprob, scores.entropy, own, num_tokens)
-            loss.value.backward()
-            totals.append(loss.totals)
-        grad_norm = self.optimizer.step()
+    def state(self) -> State:
+        state = self._files.state(self.optimizer)
+        return State({**state.values, "version": self._version}, state.tensors, state.origin)
 
-        if is_first:
-            groups = with_scores(groups, seen, Column.OLD_LOGPROB, Column.ENTROPY)
-        metrics = {"actor/skipped_updates": summed(int(grad_norm is None))}
-        if grad_norm is not None:
-            # Each is a mean over this mini-batch's tokens. The step then averages its updates.
-            means = torch.stack([torch.stack(list(part.values())) for part in totals]).sum(0) / num_tokens
-            metrics |= {f"actor/{name}": Stat(mean) for name, mean in zip(totals[0], means.tolist(), strict=True)}
-            metrics["actor/grad_norm"] = Stat(grad_norm)
-        return groups, metrics
+    def restore(self, values: Mapping[str, Any]) -> None:
+        self.optimizer.restore(values)
+        self._version = values["version"]
+
+    def _update(self, groups: TextGroups, lr: float, metrics: list[Metrics]) -> list[Outputs]:
+        if self._correction:
+            earlier = {name for group in groups for name in group.metrics}
+            groups = self._correction.annotate(self.model.annotate(groups, Column.CURRENT_LOGPROB))
+            metrics += [{name: stat for name, stat in g.metrics.items() if name not in earlier} for g in groups]
+            if not has_tokens(groups):
+                return []
+
+        def loss_of(outputs: Outputs, columns: Columns, counts: Counts) -> Loss:
+            logprob, entropy = outputs
+            return self._loss(logprob, entropy, {Column.OLD_LOGPROB: logprob.detach(), **columns}, counts)
+
+        has_old = all(Column.OLD_LOGPROB in group.columns for group in groups)
+        needs = self._loss.needs if has_old else self.needs
+        seen, found = self.model.descend(groups, needs, loss_of, self.optimizer, lr)
+        metrics.append(prefixed("actor/", found))
+        return seen
+
+    def _utilization(self, minibatches: Sequence[TextGroups], seconds: float) -> Metrics:
+        """By the usual count of six operations for each weight and token, and a prompt once for each response."""
+        if not (peak := devices.peak_flops(self.model.device)):
+            return {}
+        num_tokens = sum(len(sample) for groups in minibatches for group in groups for sample in group.samples)
+        num_weights = sum(parameter.numel() for parameter in self.model.model.parameters())
+        return {"perf/mfu/actor": Stat(6 * num_weights * num_tokens / seconds / peak)}
 
 
-def _starting_metrics(groups: TextGroups) -> Metrics:
+def starting_metrics(groups: TextGroups) -> Metrics:
     """How the trainer saw the samples before the step's updates, and how far that is from how the sampler did."""
     if not groups:
         return {}
-    mask = stack(groups, Column.MASK)
+    mask = chosen(groups)
     trainer, sampler, entropy = (
         stack(groups, name)[mask].double() for name in (Column.OLD_LOGPROB, Column.SAMPLER_LOGPROB, Column.ENTROPY)
     )

@@ -1,5 +1,6 @@
 """The sampler role for single-turn text: a draw -> one request to the engine -> a group."""
 
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -23,12 +24,13 @@ class TextSampler:
         recipe, ids = self._recipe, draw.row.prompt_ids
         # Validation draws the same random numbers every time, so its changes come from the model alone.
         stream, settings = ("validation", recipe.validation) if draw.validation else ("train", recipe.sampling)
+        room = (recipe.sampling.max_length or sys.maxsize) - len(ids)
         request = Request(
             prompt_ids=ids.tolist(),
             keys=[derive_key(recipe.seed, stream, draw.index, member) for member in range(draw.n)],
-            max_tokens=recipe.sampling.max_response_length,
-            end_tokens=self._tokenizer.end_tokens,
-            temperature=settings.temperature,
+            max_tokens=min(recipe.sampling.max_response_length, room),
+            end_tokens=frozenset() if recipe.sampling.ignore_eos else self._tokenizer.end_tokens,
+            temperature=0 if draw.greedy else settings.temperature,
             top_k=settings.top_k,
             top_p=settings.top_p,
         )

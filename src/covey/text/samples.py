@@ -52,6 +52,8 @@ class TextSample:
         return {
             **spread("prompt_length", [len(self.prompt.ids)]),
             **spread("response_length", [len(self.response_ids)]),
+            **spread("num_turns", [2]),  # the prompt and the response, under the names of both verl 0.7 and 0.10
+            **spread("training/num_turns", [2]),
             "prompt_length/clip_ratio": Stat(self.prompt.at_limit),
             "response_length/clip_ratio": Stat(self.ending is Ending.LENGTH),
             "perf/total_num_tokens": summed(len(self)),

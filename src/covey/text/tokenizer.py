@@ -8,10 +8,11 @@ import transformers
 
 from covey.errors import UserError
 from covey.recipe import Recipe
-from covey.text.models import Config, loading, location
+from covey.text.models import Config, Source, loading, location
 from covey.types import Row
 
 _BATCH_SIZE = 1024
+_FEWEST_TOKENS = 32  # given no files, Transformers makes a tokenizer of a few special tokens
 _USUAL_ROLES = ("system", "user", "assistant", "tool")
 
 
@@ -59,6 +60,23 @@ class Tokenizer:
     def decode_response(self, ids: list[int]) -> str:
         shown = [token for token in ids if token not in self._never_shown]
         return self._tokenizer.decode(shown, skip_special_tokens=not self._keep_special_tokens)
+
+    def check_shared_with(self, critic: Source, config: Config) -> None:
+        """The critic reads the policy's ids, so they must mean the same to it."""
+        try:
+            theirs = transformers.AutoTokenizer.from_pretrained(
+                location(critic.path), trust_remote_code=critic.trust_remote_code
+            ).get_vocab()
+        except Exception:  # it need not come with a tokenizer, and each kind fails differently without its files
+            theirs = {}
+        ours = self._tokenizer.get_vocab()
+        num_different = sum(ours.get(token) != index for token, index in theirs.items())
+        differs = len(theirs) > _FEWEST_TOKENS and num_different > len(theirs) / 2
+        if differs or config.get_text_config().vocab_size < self.size:
+            raise UserError(
+                f"The critic, {critic.path}, has another vocabulary than the policy, whose token ids it must read. "
+                "Set critic.path to a model with the same tokenizer."
+            )
 
     def save(self, folder: Path) -> None:
         self._tokenizer.save_pretrained(folder)

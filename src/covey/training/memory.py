@@ -6,6 +6,7 @@ import torch
 
 from covey import devices
 from covey.recipe import Recipe
+from covey.recipe.settings import OptimizerSettings
 
 GIB = 2**30
 WORKSPACE_BYTES = GIB  # chunks of logits, and the libraries' scratch space
@@ -21,6 +22,7 @@ class Footprint:
     num_parameters: int
     bytes_per_token: int  # of activations kept for the backward pass
     bytes_per_recomputed_token: int
+    num_frozen: int = 0  # of the parameters
 
 
 @dataclass(frozen=True)
@@ -30,21 +32,26 @@ class MemoryPlan:
 
     def describe(self) -> str:
         recompute = ", with activations recomputed" if self.recompute else ""
-        return f"Micro-batches hold up to {self.micro_batch_tokens:,} tokens{recompute}."
+        return f"up to {self.micro_batch_tokens:,} tokens{recompute}"
 
 
-def resident_bytes(footprint: Footprint, recipe: Recipe, dtype: torch.dtype) -> int:
-    """What stays allocated all through the run: the policy, its optimiser's state and the reference."""
-    num_models = 2 if recipe.algorithm.kl_coef else 1
-    has_masters = recipe.optimizer.master_weights and dtype != torch.float32
-    state = 4 * 4 if has_masters else 3 * dtype.itemsize
-    return footprint.num_parameters * (num_models * dtype.itemsize + state)
+def resident_bytes(policy: Footprint, critic: Footprint | None, recipe: Recipe, dtype: torch.dtype) -> int:
+    """What stays allocated all through the run: the models, and their optimisers' state."""
+
+    def in_training(footprint: Footprint, settings: OptimizerSettings) -> int:
+        state = 4 * 4 if settings.master_weights and dtype != torch.float32 else 3 * dtype.itemsize
+        return footprint.num_parameters * dtype.itemsize + (footprint.num_parameters - footprint.num_frozen) * state
+
+    # The reference shares whatever the policy does not train.
+    reference = (policy.num_parameters - policy.num_frozen) * dtype.itemsize if recipe.has_reference else 0
+    for_critic = in_training(critic, recipe.critic_optimizer) if critic else 0
+    return in_training(policy, recipe.optimizer) + reference + for_critic
 
 
-def least_bytes(footprint: Footprint, recipe: Recipe, dtype: torch.dtype, longest_sequence: int) -> int:
-    """What training needs at the least: one sequence at a time, with recomputation."""
-    activations = longest_sequence * footprint.bytes_per_recomputed_token
-    return resident_bytes(footprint, recipe, dtype) + activations + WORKSPACE_BYTES
+def least_bytes(policy: Footprint, critic: Footprint | None, recipe: Recipe, dtype: torch.dtype, length: int) -> int:
+    """What training needs at the least: one sequence of this length at a time, with recomputation."""
+    activations = length * max(footprint.bytes_per_recomputed_token for footprint in (policy, critic) if footprint)
+    return resident_bytes(policy, critic, recipe, dtype) + activations + WORKSPACE_BYTES
 
 
 def plan_memory(

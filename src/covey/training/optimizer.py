@@ -8,7 +8,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -16,6 +16,8 @@ from torch.optim.adamw import adamw
 
 from covey.errors import RunError
 from covey.recipe.settings import OptimizerSettings
+from covey.training.weights import load_into
+from covey.types import State
 
 
 @dataclass(frozen=True)
@@ -34,11 +36,15 @@ class ParameterState:
 
 class Optimizer:
     def __init__(
-        self, parameters: Mapping[str, nn.Parameter], masters: Mapping[str, Tensor], settings: OptimizerSettings
+        self,
+        parameters: Mapping[str, nn.Parameter],
+        masters: Mapping[str, Tensor],
+        settings: OptimizerSettings,
+        section: str = "optimizer",
     ) -> None:
         """Both mappings are by Hugging Face name. All state is allocated now, so step 2 fits if step 1 did."""
         self.parameters = parameters
-        self.settings = settings
+        self.settings, self._section = settings, section
         self.state = {name: ParameterState.start(masters[name]) for name in parameters}
         self._with_gradient: set[str] = set()
         self._skipped_in_a_row = 0
@@ -46,7 +52,7 @@ class Optimizer:
             parameter.register_post_accumulate_grad_hook(partial(_collect, name, self.state[name], self._with_gradient))
 
     @torch.no_grad()
-    def step(self) -> float | None:
+    def step(self, lr: float) -> float | None:
         """Apply the gradients since the last call. Returns their norm before clipping, or None if it is not finite.
 
         In that case the weights and moments stay as they were.
@@ -55,7 +61,7 @@ class Optimizer:
         grads = [self.state[name].grad for name in names]
         norm = torch.nn.utils.get_total_norm(grads).item()
         if math.isfinite(norm):
-            self._apply(names, norm)
+            self._apply(names, norm, lr)
         torch._foreach_zero_(grads)
         self._with_gradient.clear()
 
@@ -63,11 +69,25 @@ class Optimizer:
         if self._skipped_in_a_row >= self.settings.max_skipped_updates:
             raise RunError(
                 f"The gradient was not finite in {self._skipped_in_a_row} updates in a row, which is the limit in "
-                "optimizer.max_skipped_updates. Try a lower optimizer.lr, or system.dtype=float32."
+                f"{self._section}.max_skipped_updates. Try a lower {self._section}.lr, or system.dtype=float32."
             )
         return norm if math.isfinite(norm) else None
 
-    def _apply(self, names: list[str], norm: float) -> None:
+    def training_state(self) -> State:
+        moments = {
+            f"{name}.{part}": getattr(state, part)
+            for name, state in self.state.items()
+            for part in ("exp_avg", "exp_avg_sq", "step")
+        }
+        masters = {name: state.master for name, state in self.state.items()}
+        return State({"skipped_in_a_row": self._skipped_in_a_row}, {"model": masters, "optimizer": moments})
+
+    def restore(self, values: Mapping[str, Any]) -> None:
+        """Call it once the tensors of `training_state` have been filled."""
+        self._skipped_in_a_row = values["skipped_in_a_row"]
+        load_into(self.parameters, ((name, state.master) for name, state in self.state.items()))
+
+    def _apply(self, names: list[str], norm: float, lr: float) -> None:
         settings, states = self.settings, [self.state[name] for name in names]
         masters, grads = [state.master for state in states], [state.grad for state in states]
         if settings.max_grad_norm and norm + 1e-6 > settings.max_grad_norm:
@@ -79,7 +99,7 @@ class Optimizer:
             exp_avg_sqs=[state.exp_avg_sq for state in states],
             max_exp_avg_sqs=[],
             state_steps=[state.step for state in states],
-            lr=settings.lr,
+            lr=lr,
             beta1=settings.betas[0],
             beta2=settings.betas[1],
             eps=settings.eps,
@@ -88,9 +108,7 @@ class Optimizer:
             maximize=False,
             fused=True,
         )
-        for name, master in zip(names, masters, strict=True):
-            if self.parameters[name].data_ptr() != master.data_ptr():
-                self.parameters[name].copy_(master)
+        load_into({name: self.parameters[name] for name in names}, zip(names, masters, strict=True))
 
 
 def _collect(name: str, state: ParameterState, with_gradient: set[str], parameter: Tensor) -> None:

@@ -1,6 +1,7 @@
 """Sharing and transferring a model's parameters."""
 
 import copy
+import hashlib
 from collections.abc import Iterable, Mapping
 from typing import TypeVar
 
@@ -13,15 +14,34 @@ Model = TypeVar("Model", bound=nn.Module)
 
 
 def twin(model: Model, tensors: Mapping[str, Tensor] | None = None) -> Model:
-    """Another instance of the model, whose parameters share the storage of `tensors`, or else of the model's own.
+    """Another instance of the model, whose parameters share the storage of `tensors` or, if not there, the model's.
 
     Make it before the model is compiled.
     """
     replacements = {
-        id(parameter): nn.Parameter((tensors[name] if tensors else parameter).detach(), parameter.requires_grad)
+        id(parameter): nn.Parameter((tensors or {}).get(name, parameter).detach(), parameter.requires_grad)
         for name, parameter in model.named_parameters()
     }
     return copy.deepcopy(model, memo=replacements)
+
+
+def trained_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
+    return {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+
+
+def stored_buffers(model: nn.Module) -> dict[str, Tensor]:
+    """What the model's own files hold besides parameters."""
+    stored = model.state_dict().keys()
+    return {name: buffer for name, buffer in model.named_buffers() if name in stored}
+
+
+def fingerprint(tensors: Iterable[Tensor]) -> str:
+    """Tells one set of weights from another, wherever they are stored, and whether they are in fp32 or bf16."""
+    digest = hashlib.blake2b(digest_size=16)
+    for tensor in tensors:
+        values = tensor.detach().flatten()
+        digest.update(values[:: max(1, len(values) // 1024)].bfloat16().float().cpu().numpy().tobytes())
+    return digest.hexdigest()
 
 
 @torch.no_grad()

@@ -2,10 +2,9 @@
 
 from typing import Any
 
-from verl.utils.reward_score.math_reward import remove_boxed
-
 from covey.data import boxes
 from covey.rewards import dapo, rules
+from verl.utils.reward_score.math_reward import remove_boxed
 
 __all__ = ["compute_score", "last_boxed_only_string", "normalize_final_answer", "remove_boxed"]
 

@@ -12,7 +12,7 @@ from typing import Protocol
 from covey.text.engine.requests import Request, Response
 from covey.text.models import CausalModel
 from covey.text.samples import Ending
-from covey.training.weights import load_into
+from covey.training.weights import load_into, trained_parameters
 from covey.types import Weights
 
 
@@ -34,7 +34,7 @@ class Generator(Protocol):
 class Engine:
     def __init__(self, generator: Generator) -> None:
         self.generator = generator
-        self._parameters = dict(generator.model.named_parameters())
+        self._parameters = trained_parameters(generator.model)
         self._version = 0
         self._pending: dict[Request, tuple[list[Response], asyncio.Future[None]]] = {}
         self._driver: asyncio.Task[None] | None = None

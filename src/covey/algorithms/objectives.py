@@ -1,0 +1,94 @@
+"""What the policy and the critic minimise: a token loss, its extra terms, and a reduction."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from covey.algorithms.formula import Formula
+from covey.algorithms.kl import estimate_kl
+from covey.algorithms.losses import OWN_REDUCTIONS, POLICY_LOSSES, value_loss
+from covey.algorithms.masked import masked
+from covey.algorithms.reductions import Counts, reduce
+from covey.errors import UserError
+from covey.recipe import Recipe
+from covey.types import Column, Columns
+
+_LOSS_ARGUMENTS = ("logprob", "old_logprob", "advantage", "mask", "weights", "entropy", "sampler_logprob")
+
+
+class Loss(NamedTuple):
+    """A micro-batch's share of its mini-batch's loss, and of each metric."""
+
+    value: Tensor
+    metrics: dict[str, Tensor]
+
+
+def old_policy_column(recipe: Recipe) -> Column:
+    """The log-probabilities that stand for the policy at the start of the step."""
+    return Column.SAMPLER_LOGPROB if recipe.correction.bypass else Column.OLD_LOGPROB
+
+
+class PolicyLoss:
+    def __init__(self, recipe: Recipe) -> None:
+        self.settings = settings = recipe.algorithm
+        self.formula = Formula("loss", POLICY_LOSSES, _LOSS_ARGUMENTS, settings)
+        self._length = settings.reduction_length or recipe.sampling.max_response_length
+        self._old = old_policy_column(recipe)
+        optional = {
+            Column.REFERENCE_LOGPROB: settings.kl_coef,
+            Column.WEIGHT: recipe.correction.weights,
+            Column.SAMPLER_LOGPROB: "sampler_logprob" in self.formula.asks_for,
+        }
+        self.needs = frozenset([Column.MASK, Column.ADVANTAGE, self._old, *filter(optional.get, optional)])
+
+    def __call__(self, logprob: Tensor, entropy: Tensor, columns: Columns, counts: Counts) -> Loss:
+        settings, mask = self.settings, columns[Column.MASK]
+        # Before any arithmetic, or a NaN in the padding would reach the gradient.
+        columns = {name: masked(values, mask) for name, values in columns.items() if name is not Column.MASK}
+        logprob, entropy = masked(logprob, mask), masked(entropy, mask)
+        weights = columns.get(Column.WEIGHT, torch.ones_like(logprob))
+        old, sampler = columns[self._old], columns.get(Column.SAMPLER_LOGPROB)
+        arguments = logprob, old, columns[Column.ADVANTAGE], mask, weights, entropy, sampler
+        result, token_metrics = self.formula(dict(zip(_LOSS_ARGUMENTS, arguments, strict=True)))
+
+        losses = self.formula.spread(result, mask)
+        if logprob.requires_grad and not losses.requires_grad:
+            raise UserError(f"algorithm.loss ({settings.loss}) has no gradient. It must be computed from `logprob`.")
+        if "weights" not in self.formula.asks_for:
+            losses = losses * weights
+        reduction = OWN_REDUCTIONS.get(settings.loss, settings.reduction)
+        terms = {"pg_loss": reduce(losses, mask, reduction, counts, self._length)}
+        value = terms["pg_loss"]
+        if settings.kl_coef:
+            kl = estimate_kl(logprob, columns[Column.REFERENCE_LOGPROB], settings.kl_estimator)
+            terms["kl_loss"] = reduce(kl, mask, settings.reduction, counts, self._length)
+            value = value + settings.kl_coef * terms["kl_loss"]
+        if settings.entropy_coef:
+            value = value - settings.entropy_coef * reduce(entropy, mask, settings.reduction, counts, self._length)
+        token_metrics = {name: self.formula.spread(values, mask) for name, values in (token_metrics or {}).items()}
+        return _loss(value, terms, token_metrics, mask, counts)
+
+
+class ValueLoss:
+    needs = frozenset([Column.MASK, Column.VALUE, Column.RETURN])
+
+    def __init__(self, recipe: Recipe) -> None:
+        self._clip = recipe.critic.clip
+        self._reduction = recipe.critic.reduction or recipe.algorithm.reduction
+        self._length = recipe.algorithm.reduction_length or recipe.sampling.max_response_length
+
+    def __call__(self, value: Tensor, columns: Columns, counts: Counts) -> Loss:
+        mask = columns[Column.MASK]
+        value, old, returns = (masked(part, mask) for part in (value, columns[Column.VALUE], columns[Column.RETURN]))
+        losses, token_metrics = value_loss(value, old, returns, self._clip)
+        loss = reduce(losses, mask, self._reduction, counts, self._length)
+        return _loss(loss, {"vf_loss": loss}, token_metrics, mask, counts)
+
+
+def _loss(
+    value: Tensor, terms: Mapping[str, Tensor], token_metrics: Mapping[str, Tensor], mask: Tensor, counts: Counts
+) -> Loss:
+    means = {name: reduce(v.detach().to(value.dtype), mask, "token-mean", counts) for name, v in token_metrics.items()}
+    return Loss(value, means | {name: term.detach() for name, term in terms.items()})

@@ -1,0 +1,17 @@
+"""The learning rate through a run."""
+
+import math
+
+from covey.recipe.settings import OptimizerSettings
+
+
+def learning_rate(settings: OptimizerSettings, steps_done: int, num_steps: int) -> float:
+    """For the step after `steps_done`. With a warm-up, the first step's is 0."""
+    warmup = settings.warmup_steps or math.floor(settings.warmup_ratio * num_steps)
+    if steps_done < warmup:
+        return settings.lr * steps_done / warmup
+    if settings.schedule == "constant":
+        return settings.lr
+    floor, progress = settings.min_lr_ratio, (steps_done - warmup) / max(1, num_steps - warmup)
+    wave = math.cos(2 * math.pi * settings.cycles * progress)
+    return settings.lr * max(floor, (1 + floor) / 2 + (1 - floor) / 2 * wave)

@@ -1,0 +1,140 @@
+"""Putting the policy and the critic on the device, each on the path that the parity check allows it."""
+
+import copy
+import logging
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from covey import devices
+from covey.assemble.preparation import Blueprint, Preparation
+from covey.errors import UserError
+from covey.recipe.settings import OptimizerSettings
+from covey.seeds import derive_key
+from covey.text import models, parity, values
+from covey.text.attention import use_our_attention
+from covey.text.models import CausalModel
+from covey.text.parity import PlainPath
+from covey.text.saving import ModelFiles
+from covey.training import lora, memory
+from covey.training.optimizer import Optimizer
+from covey.training.weights import fingerprint, stored_buffers, trained_parameters, twin
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Loaded:
+    model: CausalModel
+    plain: PlainPath | None  # None on the fast path
+    optimizer: Optimizer
+    files: ModelFiles
+
+
+def load_policy(
+    preparation: Preparation, device: torch.device, dtype: torch.dtype
+) -> tuple[Loaded, CausalModel | None]:
+    """The policy, and the reference if the run has one."""
+    recipe, blueprint = preparation.recipe, preparation.policy
+    model = models.load_model(blueprint.source, blueprint.config, dtype).to(device)
+    origin = fingerprint(model.parameters())
+    base = twin(model) if recipe.lora.enabled else None
+    if base is None:
+        masters = models.exact_weights(model, blueprint.source, blueprint.config)
+    else:
+        masters = lora.add_adapter(model, recipe.lora, derive_key(recipe.seed, "adapter"))
+        origin += f"+{fingerprint(masters.values())}" if recipe.lora.adapter else ""
+    plain = _choose_path(preparation, blueprint, _in_float32(model, masters))
+
+    masters = _kept_masters(model, masters, recipe.optimizer, "optimizer")
+    exact = twin(model, masters)
+    files = ModelFiles(
+        exact,
+        preparation.tokenizer,
+        origin,
+        stored_buffers(model) if base is None else {},
+        partial(models.save_model, exact) if base is None else partial(lora.save, exact, masters, recipe.model.path),
+        is_adapter=base is not None,
+        in_checkpoints=recipe.checkpoint.export,
+    )
+    model = _on_path(model, plain)
+    reference = _reference(preparation, model, base and _on_path(base, plain)) if recipe.has_reference else None
+    return Loaded(model, plain, Optimizer(trained_parameters(model), masters, recipe.optimizer), files), reference
+
+
+def load_critic(preparation: Preparation, blueprint: Blueprint, policy: Loaded) -> Loaded:
+    recipe = preparation.recipe
+    model = models.load_model(blueprint.source, blueprint.config, policy.model.dtype).to(policy.model.device)
+    masters = models.exact_weights(model, blueprint.source, blueprint.config)
+    is_like_policy = (blueprint.source.path, blueprint.source.config_options) == (
+        recipe.model.path,
+        recipe.model.config_options,
+    )
+    plain = policy.plain if is_like_policy else _choose_path(preparation, blueprint, twin(model, masters))
+    origin = fingerprint(model.base_model.parameters())
+    head = values.stored_head(blueprint.source, blueprint.config)
+    masters |= values.with_value_head(model, head, derive_key(recipe.seed, "value head"))
+
+    masters = _kept_masters(model, masters, recipe.critic_optimizer, "critic_optimizer")
+    files = ModelFiles(twin(model), preparation.tokenizer, origin, stored_buffers(model))
+    optimizer = Optimizer(trained_parameters(model), masters, recipe.critic_optimizer, "critic_optimizer")
+    return Loaded(_on_path(model, plain), plain, optimizer, files)
+
+
+def _reference(preparation: Preparation, model: CausalModel, base: CausalModel | None) -> CausalModel:
+    settings = preparation.recipe.lora
+    if base is None:
+        # Its parameters still ask for gradients, which it never computes, so that it can share compiled layers.
+        return copy.deepcopy(model)
+    if not settings.adapter:
+        logger.info("The reference policy is the base model: the policy without its new adapter.")
+    elif settings.reference == "start":
+        logger.info(f"The reference policy is the starting policy: the base model with {settings.adapter}.")
+        return twin(model, {name: weight.detach().clone() for name, weight in trained_parameters(model).items()})
+    else:
+        logger.warning(
+            f"The reference policy is the bare base model, so the KL term pulls away from {settings.adapter}. "
+            "To measure from the starting policy, adapter included, set lora.reference=start."
+        )
+    return base
+
+
+def _in_float32(model: CausalModel, masters: dict[str, Tensor]) -> CausalModel:
+    """Frozen weights have no masters, and get a passing copy: on the host, if the device has no room for it."""
+    frozen = {name: weight.detach() for name, weight in model.named_parameters() if name not in masters}
+    needed = sum(4 * weight.numel() for weight in frozen.values() if weight.dtype != torch.float32)
+    fits = not needed or needed + 2 * memory.WORKSPACE_BYTES < devices.free_memory(model.device)
+    device = model.device if fits else torch.device("cpu")
+    return twin(model, {name: w.to(device).float() for name, w in (frozen | masters).items()}).to(device)
+
+
+def _kept_masters(
+    model: CausalModel, masters: dict[str, Tensor], settings: OptimizerSettings, section: str
+) -> dict[str, Tensor]:
+    parameters = trained_parameters(model)
+    if settings.master_weights and model.dtype != torch.float32:
+        return {name: masters[name] for name in parameters}
+    if model.dtype != torch.float32:
+        logger.warning(f"{section}.master_weights is off, so small updates to the bf16 weights will be rounded away.")
+    return {name: parameter.detach() for name, parameter in parameters.items()}
+
+
+def _on_path(model: CausalModel, plain: PlainPath | None) -> CausalModel:
+    return use_our_attention(model) if plain is None else models.with_attention(model, plain.attention)
+
+
+def _choose_path(preparation: Preparation, blueprint: Blueprint, exact_model: CausalModel) -> PlainPath | None:
+    """None for the fast path, or else how to take the plain one."""
+    wish, longest = preparation.recipe.system.path, preparation.plan.longest_sequence
+    what, vocabulary = blueprint.source.section, parity.vocabulary_of(blueprint.config, preparation.tokenizer.size)
+    parity.check_kernels(exact_model.device)
+    if wish != "plain":
+        obstacle = parity.fast_path_obstacle(exact_model, vocabulary, longest)
+        if obstacle is None:
+            return None
+        if wish == "fast":
+            raise UserError(f"This {what} cannot take the fast path: {obstacle}. Set system.path=auto.")
+        logger.warning(f"This {what} takes the slower plain path, because {obstacle}.")
+    return parity.plain_path(exact_model, vocabulary.size, longest)

@@ -1,0 +1,103 @@
+"""All of a run that can be had, and checked, without weights or an accelerator."""
+
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from covey.algorithms.annotators import Advantages
+from covey.algorithms.objectives import PolicyLoss
+from covey.data.order import Plan
+from covey.data.rows import encode_dataset, read_dataset
+from covey.errors import UserError
+from covey.recipe import Recipe
+from covey.recipe.notices import notices
+from covey.rewards.scorer import FunctionScorer, check_rules_apply
+from covey.text import models
+from covey.text.models import CausalModel, Config, Source
+from covey.text.samples import TextSample
+from covey.text.tokenizer import Tokenizer
+from covey.training import lora
+from covey.training.memory import Footprint
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    """A model that is not loaded yet."""
+
+    source: Source
+    config: Config
+    skeleton: CausalModel
+
+    @classmethod
+    def read(cls, source: Source) -> "Blueprint":
+        config = models.load_config(source)
+        return cls(source, config, models.load_skeleton(source, config))
+
+
+@dataclass(frozen=True)
+class Preparation:
+    recipe: Recipe
+    policy: Blueprint
+    critic: Blueprint | None
+    tokenizer: Tokenizer
+    plan: Plan
+    scorer: FunctionScorer[TextSample]
+    advantages: Advantages
+    loss: PolicyLoss
+
+    @property
+    def needs_baselines(self) -> bool:
+        return "baseline" in self.advantages.formula.asks_for
+
+    def footprints(self, dtype: torch.dtype) -> tuple[Footprint, Footprint | None]:
+        critic = models.footprint(self.critic.skeleton, dtype) if self.critic else None
+        return models.footprint(self.policy.skeleton, dtype), critic
+
+
+@contextmanager
+def prepare(recipe: Recipe, reward: Callable[..., Any] | None = None) -> Iterator[Preparation]:
+    """The quickest checks come first."""
+    advantages, loss = Advantages(recipe.algorithm), PolicyLoss(recipe)
+    if "values" in advantages.formula.asks_for and not recipe.has_critic:
+        raise UserError(f"{recipe.algorithm.advantage} takes `values`, which need a critic. Set critic.enabled=true.")
+    has_own_reward = bool(reward or recipe.reward.function)
+    dataset = read_dataset(recipe.data, recipe.seed)
+    if not has_own_reward:
+        check_rules_apply([*dataset.train, *dataset.validation], recipe.reward)
+    with closing(FunctionScorer[TextSample](recipe.reward, lambda sample: sample.text, reward)) as scorer:
+        policy = Blueprint.read(Source.of_policy(recipe.model))
+        if recipe.lora.enabled:
+            lora.attach(policy.skeleton, recipe.lora)
+        critic = Blueprint.read(Source.of_critic(recipe)) if recipe.has_critic else None
+        tokenizer = Tokenizer(recipe, policy.config)
+        dataset = encode_dataset(dataset, tokenizer.encode_prompts, recipe.data)
+        plan = Plan(recipe, dataset.train, dataset.validation)
+        _check_lengths(plan, [blueprint for blueprint in (policy, critic) if blueprint])
+        if critic and critic.source.path != policy.source.path:
+            tokenizer.check_shared_with(critic.source, critic.config)
+        logger.info(plan.describe())
+        for notice in notices(recipe, has_own_reward, advantages.formula.asks_for | loss.formula.asks_for):
+            logger.warning(notice)
+        yield Preparation(recipe, policy, critic, tokenizer, plan, scorer, advantages, loss)
+
+
+def _check_lengths(plan: Plan, blueprints: list[Blueprint]) -> None:
+    longest, cache_tokens = plan.longest_sequence, plan.recipe.system.cache_tokens
+    if longest <= plan.longest_prompt:
+        raise UserError(
+            f"The longest prompt has {plan.longest_prompt:,} tokens, so sampling.max_length ({longest:,}) leaves no "
+            "room for a response. Raise it, or lower data.max_prompt_length."
+        )
+    need = f"The longest prompt has {plan.longest_prompt:,} tokens, so with its response it may reach {longest:,}"
+    for blueprint in blueprints:
+        if (limit := models.context_length(blueprint.config)) and longest > limit:
+            what = blueprint.source.section
+            raise UserError(f"{need}. The {what} trains on up to {limit:,}. Lower sampling.max_response_length.")
+    if cache_tokens and longest > cache_tokens:
+        raise UserError(f"{need}. system.cache_tokens is only {cache_tokens:,}; raise it.")

@@ -1,0 +1,161 @@
+"""Loaded models -> the roles that the loop calls."""
+
+import logging
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+
+from covey import devices
+from covey.algorithms.annotators import Correction, KlPenalty
+from covey.algorithms.objectives import ValueLoss, old_policy_column
+from covey.algorithms.schedules import learning_rate
+from covey.assemble.loading import Loaded, load_critic, load_policy
+from covey.assemble.preparation import Preparation
+from covey.errors import UserError
+from covey.kernels.vocabulary import Vocabulary
+from covey.protocols import Annotator, Roles, Scorer, Stateful
+from covey.recipe.settings import OptimizerSettings
+from covey.rewards.length import LengthPenalized, overlong_penalty
+from covey.text import models, parity
+from covey.text.critic import Critic
+from covey.text.engine.engine import Engine, Generator
+from covey.text.engine.paged import Capacity, PagedGenerator
+from covey.text.engine.plain import PlainGenerator
+from covey.text.models import CausalModel
+from covey.text.packed import Packed, PackedModel
+from covey.text.padded import Padded, PaddedModel
+from covey.text.passes import MicroBatched
+from covey.text.policy import Policy, Reference
+from covey.text.sampler import TextSampler
+from covey.text.samples import TextSample
+from covey.text.values import PackedValues, PaddedValues
+from covey.training import memory
+from covey.training.layers import compile_layers, recompute_layers
+from covey.training.weights import twin
+from covey.types import Column
+
+logger = logging.getLogger(__name__)
+
+
+def build_roles(preparation: Preparation) -> Roles[TextSample]:
+    recipe, tokenizer = preparation.recipe, preparation.tokenizer
+    device = devices.choose(recipe.system.device)
+    dtype = devices.preferred_dtype(device) if recipe.system.dtype == "auto" else getattr(torch, recipe.system.dtype)
+    _check_memory(preparation, device, dtype)
+
+    actor, reference_model = load_policy(preparation, device, dtype)
+    path = "fast path" if actor.plain is None else f"plain path, generating {actor.plain.batching.value}"
+    logger.info(f"Training {recipe.model.path} on {devices.describe(device)}, in {str(dtype)[6:]}, on the {path}.")
+    valuer = preparation.critic and load_critic(preparation, preparation.critic, actor)
+    vocabulary = parity.vocabulary_of(preparation.policy.config, tokenizer.size)
+    sampler = TextSampler(Engine(_generator(preparation, actor, vocabulary)), tokenizer, recipe)
+
+    # Everything that stays on the device is there now, so what is free is for activations.
+    def scoring(model: CausalModel) -> Packed | Padded:
+        if actor.plain:
+            return PaddedModel(model, vocabulary.size, recipe.sampling.temperature)
+        return PackedModel(model, vocabulary, recipe.sampling.temperature)
+
+    corrects = recipe.correction.weights or recipe.correction.reject
+    before_updates = Correction(recipe.correction, Column.CURRENT_LOGPROB) if recipe.correction.bypass else None
+    policy = Policy(
+        _in_training(preparation, actor, scoring(actor.model), "Micro-batches"),
+        actor.optimizer,
+        _schedule(preparation, recipe.optimizer, steps_waited=recipe.critic.warmup_steps),
+        preparation.loss,
+        actor.files,
+        before_updates if corrects else None,
+    )
+
+    annotators: list[tuple[str, Annotator[TextSample]]] = []
+    stateful: dict[str, Stateful] = {}
+    critic = None
+    if (recipe.kl_penalty.coef or corrects) and not recipe.correction.bypass:
+        annotators.append(("old_log_prob", policy))
+    if reference_model:
+        _compile(preparation, actor, reference_model)
+        annotators.append(("ref", Reference(MicroBatched(scoring(reference_model), policy.model.max_tokens))))
+    if valuer:
+        wrapped = PaddedValues(valuer.model) if valuer.plain else PackedValues(valuer.model)
+        model = _in_training(preparation, valuer, wrapped, "The critic's micro-batches")
+        schedule = _schedule(preparation, recipe.critic_optimizer)
+        critic = Critic(model, valuer.optimizer, schedule, ValueLoss(recipe), valuer.files)
+        annotators.append(("values", critic))
+    if recipe.kl_penalty.coef:
+        stateful["kl_penalty"] = penalty = KlPenalty(recipe.kl_penalty, old_policy_column(recipe))
+        annotators.append(("adv", penalty))
+    if corrects and not recipe.correction.bypass:
+        annotators.append(("adv", Correction(recipe.correction, Column.OLD_LOGPROB)))
+    annotators.append(("adv", preparation.advantages))
+    return Roles(sampler, _scorer(preparation), annotators, policy, critic, stateful)
+
+
+def _check_memory(preparation: Preparation, device: torch.device, dtype: torch.dtype) -> None:
+    recipe, longest = preparation.recipe, preparation.plan.longest_sequence
+    needed = memory.least_bytes(*preparation.footprints(dtype), recipe, dtype, longest)
+    if needed > (free := devices.free_memory(device)):
+        raise UserError(
+            f"Training this model needs at least {needed / memory.GIB:.1f} GiB, but only {free / memory.GIB:.1f} GiB "
+            f"is free ({devices.describe(device)}). Use a smaller model or shorter responses"
+            + ("." if recipe.lora.enabled else ", or train an adapter with lora.rank=32.")
+        )
+
+
+def _scorer(preparation: Preparation) -> Scorer[TextSample]:
+    settings = preparation.recipe.reward
+    if not settings.overlong_tokens:
+        return preparation.scorer
+    limit = settings.overlong_limit or preparation.recipe.sampling.max_response_length
+    penalty = partial(
+        overlong_penalty, limit=limit, num_tokens=settings.overlong_tokens, at_limit=settings.overlong_penalty
+    )
+    return LengthPenalized(preparation.scorer, lambda sample: penalty(len(sample.response_ids)))
+
+
+def _schedule(preparation: Preparation, settings: OptimizerSettings, steps_waited: int = 0) -> Callable[[int], float]:
+    num_steps = preparation.plan.scheduled_steps
+    return lambda step: learning_rate(settings, step - 1 - steps_waited, num_steps)
+
+
+def _in_training(preparation: Preparation, loaded: Loaded, wrapped: Packed | Padded, label: str) -> MicroBatched:
+    model, longest = loaded.model, preparation.plan.longest_sequence
+    footprint = models.footprint(model, model.dtype, padded_length=longest if loaded.plain else None)
+    plan = memory.plan_memory(footprint, preparation.recipe, model.device, devices.free_memory(model.device), longest)
+    logger.info(f"{label} hold {plan.describe()}.")
+    _compile(preparation, loaded, model)
+    if plan.recompute:
+        if not (layers := models.layers_of(model)):
+            logger.warning("system.recompute has no effect: this model does not mark its layers for it.")
+        recompute_layers(model, layers)
+    return MicroBatched(wrapped, plan.micro_batch_tokens)
+
+
+def _compile(preparation: Preparation, like: Loaded, model: CausalModel) -> bool:
+    compiles = like.plain is None and preparation.recipe.system.compile and devices.runs_triton(model.device)
+    if compiles:
+        compile_layers(models.layers_of(model))
+    return compiles
+
+
+def _generator(preparation: Preparation, policy: Loaded, vocabulary: Vocabulary) -> Generator:
+    settings, plan = preparation.recipe.system, preparation.plan
+    model = twin(policy.model)  # on the policy's own storage
+    on_accelerator = devices.is_accelerator(model.device)
+    default_sequences = 64 if not on_accelerator else 256 if policy.plain else 2048
+    at_once = plan.most_samples_at_once + preparation.needs_baselines * plan.recipe.train.prompts_per_step
+    max_sequences = min(settings.max_sequences or default_sequences, at_once)
+    if policy.plain:
+        if settings.cache_tokens:
+            logger.warning("system.cache_tokens has no effect on the plain path.")
+        return PlainGenerator(model, vocabulary.size, max_sequences, policy.plain.batching)
+
+    tuning: dict[str, Any] = {"max_fill_tokens": 16_384, "burst": 8, "memory_share": 0.9} if on_accelerator else {}
+    capacity = Capacity(plan.longest_sequence, max_sequences, settings.cache_tokens, **tuning)
+    generator = PagedGenerator(model, vocabulary, capacity)
+    if _compile(preparation, policy, model):
+        logger.info("Compiling. The first step compiles too, so it is slower than the rest.")
+    if settings.graphs and devices.runs_triton(model.device) and not generator.runner.record_graphs():
+        logger.warning("Decoding runs without CUDA graphs, because this model's layers wait for the device.")
+    return generator

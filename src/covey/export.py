@@ -1,0 +1,190 @@
+"""A checkpoint, ours or verl's -> a folder that plain Transformers or PEFT loads."""
+
+import json
+import re
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Literal
+
+import safetensors.torch
+import torch
+import transformers
+from torch import Tensor
+
+from covey import extras, verl_shards
+from covey.errors import UserError
+from covey.run.shelf import Shelf
+from covey.run.storage import MANIFEST, Checkpoint
+from covey.text import models
+from covey.text.saving import ADAPTER, DESCRIPTION
+from covey.text.values import HEAD
+from covey.training import lora
+from covey.training.weights import fingerprint
+
+# What to do with LoRA: write the adapter alone, merge it into its base, or write the base with the adapter inside it.
+AdapterForm = Literal["alone", "merged", "beside"]
+
+
+@dataclass(frozen=True)
+class _Stored:
+    """What one role's folder holds."""
+
+    description: Path  # its config and tokenizer
+    weights: dict[str, Tensor]  # empty if only an adapter was saved
+    adapter: tuple[dict[str, Any], dict[str, Tensor]] | None = None  # the config and the tensors, as in PEFT's files
+    base: str | None = None  # where the run's model came from
+    origin: str | None = None  # that model's fingerprint
+
+
+def export(
+    source: Path, out: Path, form: AdapterForm = "alone", dtype: str | None = None, trust_remote_code: bool = False
+) -> str:
+    """`source` is a run folder, a checkpoint, or a role's folder in one. Returns a line that says what was done."""
+    role = _find_role(source)
+    with _new_folder(out) as folder:
+        stored = _read_ours(role) if (role.parent / MANIFEST).exists() else _read_verls(role)
+        if stored.adapter is None or form != "alone":
+            model = _build(stored, trust_remote_code)
+            if stored.adapter and form == "merged":
+                model = _merged(model, *stored.adapter)
+            models.save_model(model.to(getattr(torch, dtype)) if dtype else model, folder)
+        if stored.adapter and form == "alone":
+            config, tensors = stored.adapter
+            _write_adapter(config, {n: t.to(getattr(torch, dtype)) if dtype else t for n, t in tensors.items()}, folder)
+        elif stored.adapter and form == "beside":
+            _write_adapter(*stored.adapter, folder / ADAPTER)
+        _copy_the_rest(stored.description, folder)
+    return f"Wrote {'the adapter of ' if stored.adapter and form == 'alone' else ''}{role} to {out}."
+
+
+def _find_role(source: Path) -> Path:
+    if not source.is_dir():
+        raise UserError(f"There is no folder {source}. Give a run folder, or a global_step_<s> folder in one.")
+    source = Shelf(source).latest() or source
+    for role in (source / "actor", source.resolve()):
+        if role.is_dir() and ((role.parent / MANIFEST).exists() or verl_shards.has_shards(role)):
+            return role
+    if (source / "model" / "config.json").exists() or (source / "model" / "adapter_config.json").exists():
+        raise UserError(f"{source} has no checkpoints, but its model is ready to load as it is, at {source / 'model'}.")
+    raise UserError(f"{source} holds no checkpoint. Give a run folder, or a global_step_<s> folder in one.")
+
+
+def _read_ours(role: Path) -> _Stored:
+    checkpoint = Checkpoint.open(role.parent)
+    for part in (DESCRIPTION, ADAPTER):
+        checkpoint.check_files(f"{role.name}/{part}/")
+    base, origin = checkpoint.recipe["model"]["path"], checkpoint.roles[role.name]["origin"].partition("+")[0]
+    if role.name == "actor" and (checkpoint.recipe["lora"]["rank"] or checkpoint.recipe["lora"]["adapter"]):
+        config = _read_json(role / ADAPTER / "adapter_config.json")
+        return _Stored(role / DESCRIPTION, {}, (config, checkpoint.read(role.name, ADAPTER)), base, origin)
+    return _Stored(role / DESCRIPTION, checkpoint.read(role.name, "model"), base=base)
+
+
+def _read_verls(role: Path) -> _Stored:
+    weights, adapter = {}, {}
+    for name, tensor in verl_shards.read_shards(role).items():
+        if ".lora_" in name:
+            adapter[name.replace(".default", "")] = tensor
+        else:
+            weights[name.removeprefix(lora.PREFIX).replace(".base_layer.", ".")] = tensor
+    description = role / DESCRIPTION if (role / DESCRIPTION).is_dir() else role  # the oldest keep it beside the shards
+    stored = _Stored(description, weights)
+    if not adapter:
+        return stored
+    if (path := role / ADAPTER / "adapter_config.json").exists():
+        config = _read_json(path)
+    elif (path := role / "lora_train_meta.json").exists():
+        targets = sorted({name.removeprefix(lora.PREFIX).partition(".lora_")[0] for name in adapter})
+        config = {"peft_type": "LORA", "target_modules": targets, **_read_json(path)}
+    else:
+        raise UserError(
+            f'{role} holds an adapter, but does not record its alpha. Write {path}, such as {{"r": 32, "lora_alpha": '
+            "16}, with the values that it was trained with."
+        )
+    return replace(stored, adapter=(config, adapter), base=config.get("base_model_name_or_path"))
+
+
+def _build(stored: _Stored, trust_remote_code: bool) -> Any:
+    """Through the library's own loader, which knows each model's tied weights and older names."""
+    if not stored.weights:
+        if not stored.base:
+            raise UserError("This checkpoint holds an adapter and not its base model. Export the adapter alone.")
+        source = models.Source("model", stored.base, {}, trust_remote_code)
+        config = models.load_config(replace(source, path=str(stored.description)))
+        model, missing = models.from_files(transformers.AutoModelForCausalLM, source, torch.float32, config=config)
+        if stored.origin and fingerprint(model.parameters()) != stored.origin:
+            raise UserError(
+                f"{stored.base} no longer holds the weights that this adapter was trained on. Put them back, or export "
+                "the adapter alone."
+            )
+    else:
+        model, missing = _from_tensors(stored, trust_remote_code)
+    if missing:
+        raise UserError(f"The checkpoint has no weights for {missing[0]} ({len(missing)} tensors in all).")
+    return model
+
+
+def _from_tensors(stored: _Stored, trust_remote_code: bool) -> tuple[Any, list[str]]:
+    is_critic = f"{HEAD}.weight" in stored.weights
+    kind = transformers.AutoModelForTokenClassification if is_critic else transformers.AutoModelForCausalLM
+    dtype = max((t.dtype for t in stored.weights.values() if t.is_floating_point()), key=lambda dtype: dtype.itemsize)
+    with models.loading("model", "the checkpoint's config", str(stored.description)), models.quietly():
+        config = transformers.AutoConfig.from_pretrained(stored.description, trust_remote_code=trust_remote_code)
+        if is_critic:
+            config.num_labels = 1
+        with torch.device("meta"):
+            model_class = type(kind.from_config(config, trust_remote_code=trust_remote_code))
+        model, report = model_class.from_pretrained(
+            None, config=config, state_dict=stored.weights, dtype=dtype, output_loading_info=True
+        )
+    if unexpected := sorted(report["unexpected_keys"]):
+        raise UserError(f"{model_class.__name__} has no place for {unexpected[0]}, which the checkpoint holds.")
+    return model, sorted(report["missing_keys"])
+
+
+def _merged(model: Any, config: dict[str, Any], tensors: dict[str, Tensor]) -> Any:
+    extras.require("peft", "lora", "Merging an adapter")
+    return lora.merge(model.float(), config, tensors)
+
+
+def _write_adapter(config: dict[str, Any], tensors: dict[str, Tensor], folder: Path) -> None:
+    folder.mkdir(exist_ok=True)
+    (folder / "adapter_config.json").write_text(json.dumps(config, indent=2))
+    safetensors.torch.save_file(tensors, folder / "adapter_model.safetensors", {"format": "pt"})
+
+
+def _copy_the_rest(description: Path, folder: Path) -> None:
+    """The tokenizer, its template and the end tokens, as files: loading them could run the model's own code."""
+    not_wanted = r"config\.json|fsdp_config\.json|.*\.(safetensors|bin|pt)(\.index\.json)?"
+    for path in description.iterdir():
+        if path.is_file() and not re.fullmatch(not_wanted, path.name):
+            shutil.copyfile(path, folder / path.name)
+        elif path.name == "additional_chat_templates":
+            shutil.copytree(path, folder / path.name)
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except (OSError, ValueError, TypeError) as error:
+        raise UserError(f"Cannot read {path}: {error}.") from None
+
+
+@contextmanager
+def _new_folder(out: Path) -> Iterator[Path]:
+    """It gets its name only when it is whole."""
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise UserError(f"{out} exists, and is not an empty folder. Choose another, or remove it.")
+    partial = out.resolve().with_name(f".{out.resolve().name}.partial")
+    try:
+        shutil.rmtree(partial, ignore_errors=True)
+        partial.mkdir(parents=True)
+        yield partial
+        partial.rename(out.resolve())
+    except (OSError, safetensors.SafetensorError) as error:
+        raise UserError(f"Cannot write {out}: {error}.") from None
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)

@@ -1,0 +1,92 @@
+"""Where a run starts: afresh, or from which checkpoint. This only reads."""
+
+import logging
+import shlex
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from covey.errors import UserError
+from covey.recipe import Recipe
+from covey.run.folder import as_json, check_usable
+from covey.run.shelf import Shelf, is_verls
+from covey.run.storage import MANIFEST, Checkpoint
+
+logger = logging.getLogger(__name__)
+
+_OTHER_PROMPTS = "the position in the data would mean other prompts, so some would be repeated and some skipped"
+_OTHER_WEIGHTS = "its weights would not fit, or would mean something else"
+_FIXED = {
+    **dict.fromkeys(("seed", "data.shuffle", "train.prompts_per_step"), _OTHER_PROMPTS),
+    **dict.fromkeys(("lora.rank", "lora.alpha", "lora.targets", "lora.exclude"), _OTHER_WEIGHTS),
+}
+
+
+def check_not_verls(recipe: Recipe) -> None:
+    shelf = Shelf(Path(recipe.run.dir or "").expanduser())
+    own = [shelf.path(step) for step in reversed(shelf.steps())] if recipe.run.dir else []
+    for path in filter(is_verls, [Path(recipe.checkpoint.resume).expanduser(), *own]):
+        raise UserError(
+            f"{path} was written by verl. covey cannot resume it, and will not write beside it. To carry on from its "
+            f"weights, with a new optimiser and step count, run\n  covey export {shlex.quote(str(path))} OUT --merge\n"
+            "and then train with model.path set to OUT, and run.dir to another folder."
+        )
+
+
+def find_start(recipe: Recipe) -> tuple[Recipe, Checkpoint | None]:
+    """The checkpoint to go on from, if any, and the recipe, which takes that one's seed unless it has its own."""
+    path, wish = None, recipe.checkpoint.resume
+    if wish not in ("auto", "never"):
+        path = Path(wish).expanduser()
+        if not (path / MANIFEST).exists():
+            raise UserError(f"checkpoint.resume is {wish}, but should be auto, never, or a global_step_<s> folder.")
+    if recipe.run.dir:
+        path = Shelf(Path(recipe.run.dir).expanduser()).latest() if wish == "auto" else path
+        check_usable(recipe, path)
+    if path is None:
+        return recipe, None
+
+    checkpoint = Checkpoint.open(path)
+    checkpoint.check_files()
+    if "seed" not in recipe.model_fields_set:
+        recipe = recipe.model_copy(update={"seed": checkpoint.recipe["seed"]})
+    _check_changes(recipe, checkpoint)
+    return recipe, checkpoint
+
+
+def describe_start(recipe: Recipe, checkpoint: Checkpoint, num_steps: int) -> None:
+    if checkpoint.step > num_steps and not recipe.validation.only:
+        raise UserError(
+            f"{checkpoint.path} is past the end of this run, which has {num_steps} steps. "
+            "Raise train.steps or train.epochs, or set run.dir to another folder to start a new run."
+        )
+    logger.info(f"Resuming from {checkpoint.path}, after step {checkpoint.step} of {num_steps}.")
+    if changes := [f"{key}: {old!r} -> {new!r}" for key, (old, new) in _changes(recipe, checkpoint).items()]:
+        logger.warning("These settings have changed since then:\n  " + "\n  ".join(changes))
+
+
+def _check_changes(recipe: Recipe, checkpoint: Checkpoint) -> None:
+    problems = [
+        f"{key} was {old!r} and is now {new!r}: {_FIXED[key]}"
+        for key, (old, new) in _changes(recipe, checkpoint).items()
+        if key in _FIXED and not (recipe.validation.only and _FIXED[key] is _OTHER_PROMPTS)
+    ]
+    if recipe.has_critic != ("critic" in checkpoint.roles) and not recipe.validation.only:
+        problems.append(f"that run had {'no' if recipe.has_critic else 'a'} critic (see algorithm.advantage)")
+    if problems:
+        raise UserError(
+            f"Cannot resume from {checkpoint.path}:\n  " + "\n  ".join(problems) + "\nPut the settings back, or set "
+            "run.dir to another folder for a new run. To start that from these weights, use `covey export`."
+        )
+
+
+def _changes(recipe: Recipe, checkpoint: Checkpoint) -> dict[str, tuple[Any, Any]]:
+    old, new = _flat(checkpoint.recipe), _flat(as_json(recipe))
+    keys = [key for key in new if key in old and key not in ("run.dir", "checkpoint.resume")]
+    return {key: (old[key], new[key]) for key in keys if old[key] != new[key]}
+
+
+def _flat(tree: Mapping[str, Any]) -> dict[str, Any]:
+    sections = {name: value for name, value in tree.items() if isinstance(value, dict)}
+    settings = {f"{section}.{name}": value for section, values in sections.items() for name, value in values.items()}
+    return {"seed": tree.get("seed"), **settings}

@@ -1,0 +1,55 @@
+"""The role that learns what a response will score, from the state before each of its tokens."""
+
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from covey.algorithms.objectives import Loss, ValueLoss
+from covey.algorithms.reductions import Counts
+from covey.stats import Metrics, Stat, merge, prefixed, timed
+from covey.text.passes import MicroBatched, Outputs, TextGroups, has_tokens
+from covey.text.samples import TextSample
+from covey.text.saving import ModelFiles
+from covey.training.optimizer import Optimizer
+from covey.types import Column, Columns, Group, State
+
+
+class Critic:
+    def __init__(
+        self,
+        model: MicroBatched,
+        optimizer: Optimizer,
+        schedule: Callable[[int], float],
+        loss: ValueLoss,
+        files: ModelFiles,
+    ) -> None:
+        self.model, self.optimizer = model, optimizer
+        self._schedule, self._loss, self._files = schedule, loss, files
+
+    @property
+    def needs(self) -> frozenset[Column]:
+        return self._loss.needs
+
+    def annotate(self, groups: TextGroups) -> list[Group[TextSample]]:
+        return self.model.annotate(groups, Column.VALUE)
+
+    def update(self, minibatches: Sequence[TextGroups], step: int) -> Metrics:
+        def loss_of(outputs: Outputs, columns: Columns, counts: Counts) -> Loss:
+            return self._loss(outputs[0], columns, counts)
+
+        lr = self._schedule(step)
+        metrics = [{"critic/lr": Stat(lr)}]
+        with timed("update_critic", metrics):
+            for groups in filter(has_tokens, minibatches):
+                _, found = self.model.descend(groups, self.needs, loss_of, self.optimizer, lr)
+                metrics.append(prefixed("critic/", found))
+        return merge(metrics)
+
+    def describe(self, folder: Path) -> None:
+        self._files.describe(folder)
+
+    def state(self) -> State:
+        return self._files.state(self.optimizer)
+
+    def restore(self, values: Mapping[str, Any]) -> None:
+        self.optimizer.restore(values)

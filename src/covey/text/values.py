@@ -1,0 +1,58 @@
+"""A causal model as a critic: its output layer gives way to a head that makes one number of each position."""
+
+from collections.abc import Sequence
+
+import torch
+import transformers
+from torch import Tensor, nn
+
+from covey import devices
+from covey.text.models import CausalModel, Config, Source, from_files
+from covey.text.packed import Packed
+from covey.text.padded import Padded
+from covey.text.samples import TextSample
+
+HEAD = "score"  # as in Transformers' token classifiers, so that the weights load as one
+
+
+def stored_head(source: Source, config: Config) -> dict[str, Tensor]:
+    """The weights of the value head in a critic's or a reward model's files. A language model's have none."""
+    is_classifier = any(name.endswith("Classification") for name in config.architectures or ())
+    if not (is_classifier and config.num_labels == 1):
+        return {}
+    classifier, missing = from_files(transformers.AutoModelForTokenClassification, source, torch.float32)
+    heads = {name: weight for name, weight in classifier.named_parameters() if name.startswith(f"{HEAD}.")}
+    return {name.partition(".")[2]: weight.detach() for name, weight in heads.items() if name not in missing}
+
+
+def with_value_head(model: CausalModel, stored: dict[str, Tensor], seed: int) -> dict[str, Tensor]:
+    """Change the model in place. Its head is the `stored` one, or else new. Returns the head's weights in fp32."""
+    width = model.get_output_embeddings().weight.shape[1]
+    spread = getattr(model.config.get_text_config(), "initializer_range", 0.02)
+    weight = torch.randn(1, width, generator=torch.Generator().manual_seed(seed)) * spread
+    exact = {
+        name: value.to(model.device) for name, value in ({"weight": weight, "bias": torch.zeros(1)} | stored).items()
+    }
+    head = nn.Linear(width, 1, device="meta")
+    head.load_state_dict({name: value.to(model.dtype) for name, value in exact.items()}, assign=True)
+    model.set_output_embeddings(nn.Identity())
+    model.add_module(HEAD, head)
+    return {f"{HEAD}.{name}": value for name, value in exact.items()}
+
+
+class PackedValues(Packed):
+    def forward(self, samples: Sequence[TextSample]) -> tuple[Tensor]:
+        return (self.to_rows([_values(self.model, self.predictors(samples))], samples)[0],)
+
+
+class PaddedValues(Padded):
+    def forward(self, samples: Sequence[TextSample]) -> tuple[Tensor]:
+        with devices.attention_for_changing_shapes():
+            hidden = self.model.base_model(**self.inputs(samples))[0]
+        return (self.without_padding(_values(self.model, self.at_predictors(hidden, samples)), samples),)
+
+
+def _values(model: CausalModel, hidden: Tensor) -> Tensor:
+    """In fp32: bf16 would round a value near 1 to steps of 1/256, and advantages are differences of values."""
+    head = model.get_submodule(HEAD)
+    return (hidden.float() * head.weight[0].float()).sum(-1) + head.bias.float()

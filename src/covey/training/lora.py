@@ -1,0 +1,118 @@
+"""LoRA, through PEFT's layers inside the stock model.
+
+The adapter is never merged while training: in bf16, merging a small delta distorts it, and unmerging does not undo
+that. The sampler runs the same layers on the same storage.
+"""
+
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch import Tensor, nn
+
+from covey import extras
+from covey.errors import UserError
+from covey.recipe.settings import LoraSettings
+from covey.training.weights import load_into, trained_parameters
+
+PREFIX = "base_model.model."  # of every name in an adapter's file
+
+
+def attach(model: nn.Module, settings: LoraSettings) -> None:
+    """Change the model in place, and freeze the rest of it. It may be a skeleton."""
+    extras.require("peft", "lora", "LoRA")
+    import peft
+
+    config = _config(settings)
+    try:
+        peft.inject_adapter_in_model(config, model).eval()
+    except (ValueError, re.error) as error:
+        source = "lora.adapter" if settings.adapter else "lora.targets and lora.exclude"
+        raise UserError(f"Cannot attach the adapter: {str(error)[:400]} Check {source}.") from None
+
+
+def add_adapter(model: nn.Module, settings: LoraSettings, seed: int) -> dict[str, Tensor]:
+    """Attach a new or a stored adapter. Returns its weights in fp32, by name."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        attach(model, settings)
+    masters = {name: parameter.detach().float() for name, parameter in trained_parameters(model).items()}
+    if settings.adapter:
+        _fill(_by_stored_name(model, masters), _read_weights(settings.adapter), settings.adapter)
+        load_into(trained_parameters(model), masters.items())
+    return masters
+
+
+def merge(model: nn.Module, config: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> nn.Module:
+    """The model with a stored adapter added to its weights."""
+    import peft
+
+    adapted = peft.get_peft_model(model, peft.LoraConfig.from_peft_type(**{**config, "inference_mode": False}))
+    places = {name: parameter.detach() for name, parameter in trained_parameters(model).items()}
+    _fill(_by_stored_name(model, places), tensors, "in this checkpoint")
+    return adapted.merge_and_unload()
+
+
+def save(model: Any, masters: Mapping[str, Tensor], base: str, folder: Path) -> None:
+    config = model.peft_config["default"]
+    config.base_model_name_or_path = base
+    config.save_pretrained(folder)
+    tensors = {name: tensor.cpu() for name, tensor in _by_stored_name(model, masters).items()}
+    safetensors.torch.save_file(tensors, folder / "adapter_model.safetensors", {"format": "pt"})
+
+
+def _config(settings: LoraSettings) -> Any:
+    import peft
+
+    if not settings.adapter:
+        alpha = int(settings.alpha) if settings.alpha.is_integer() else settings.alpha
+        targets = {"target_modules": settings.targets, "exclude_modules": settings.exclude}
+        return peft.LoraConfig(task_type="CAUSAL_LM", r=settings.rank, lora_alpha=alpha, **targets)
+    try:
+        config = peft.PeftConfig.from_pretrained(_location(settings.adapter))
+    except Exception as error:  # from the Hub's client, JSON, or any of PEFT's config classes
+        raise UserError(
+            f"Cannot read the adapter {settings.adapter}: {str(error)[:300]}. "
+            "Set lora.adapter to a folder that holds adapter_config.json."
+        ) from None
+    if not isinstance(config, peft.LoraConfig) or config.init_lora_weights not in (True, False, "gaussian"):
+        raise UserError(
+            f"{settings.adapter} is not a plain LoRA adapter, or is one that changes its base, as PiSSA does. "
+            "Convert it with PEFT, and set lora.adapter to the result."
+        )
+    config.inference_mode = False
+    return config
+
+
+def _by_stored_name(model: nn.Module, masters: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    import peft
+
+    tensors = peft.get_peft_model_state_dict(model, dict(masters), save_embedding_layers=False)
+    return {PREFIX + name: tensor for name, tensor in tensors.items()}
+
+
+def _read_weights(path: str) -> dict[str, Tensor]:
+    import peft
+
+    try:
+        return peft.load_peft_weights(_location(path), device="cpu")
+    except Exception as error:  # from the Hub's client, or either file format
+        raise UserError(f"Cannot read the weights of the adapter {path}: {str(error)[:300]}.") from None
+
+
+def _fill(into: Mapping[str, Tensor], stored: Mapping[str, Tensor], path: str) -> None:
+    """PEFT's own loader passes over tensors that have no place, and so can attach an adapter to nothing."""
+    # PEFT stores an adapted embedding's own weights too. The model's are used.
+    stored = {name: tensor for name, tensor in stored.items() if ".base_layer." not in name}
+    for name in sorted(stored.keys() | into.keys()):
+        if name not in stored or name not in into or stored[name].shape != into[name].shape:
+            problem = "has no tensor" if name not in stored else "has no place in this model for its tensor"
+            raise UserError(f"The adapter {path} {problem} {name}. Set model.path to the model that it was made for.")
+        into[name].copy_(stored[name])
+
+
+def _location(path: str) -> str:
+    return str(Path(path).expanduser())

@@ -1,0 +1,278 @@
+"""verl's command lines -> recipes."""
+
+import re
+from pathlib import Path
+
+import pytest
+import yaml
+
+from covey import UserError, compat
+from covey.compat.ppo_keys import MAPPED, OLDER
+from covey.recipe import load_recipe
+from covey.recipe.loading import every_setting
+
+ACTOR, ROLLOUT, MODEL = (f"actor_rollout_ref.{name}" for name in ("actor", "rollout", "model"))
+CORRECTION = "algorithm.rollout_correction"
+
+
+def translate(*arguments):
+    return compat.translate("verl.trainer.main_ppo", arguments)
+
+
+def setting(arguments, name):
+    value = translate(*arguments.split()).recipe
+    for part in name.split("."):
+        value = getattr(value, part)
+    return value
+
+
+def test_the_defaults_are_verls():
+    recipe = translate().recipe
+    assert (recipe.algorithm.advantage, recipe.sampling.n, recipe.seed) == ("gae", 1, 42)
+    assert (recipe.train.prompts_per_step, recipe.train.prompts_per_update, recipe.train.epochs) == (1024, 256, 30)
+    assert (recipe.run.dir, recipe.run.trackers) == ("checkpoints/verl_examples/gsm8k", ["wandb"])
+    assert (recipe.has_reference, recipe.checkpoint.every, recipe.validation.after_training) == (False, None, False)
+
+
+def test_the_tables_name_real_settings_and_keys():
+    assert {mapped.setting for mapped in MAPPED.values()} - {""} <= dict(every_setting()).keys()
+    assert set(OLDER.values()) <= MAPPED.keys()
+
+
+@pytest.mark.parametrize(
+    ("text", "value"),
+    [
+        ("nUll", None),
+        ("TRUE", True),
+        ("1e-6", 1e-6),
+        ("0.5_2", 0.52),
+        ("007", "007"),
+        ("0.6_1.6", "0.6_1.6"),
+        ("None", "None"),
+        (".*visual.*", ".*visual.*"),
+        ("a b", "a b"),
+        ("", ""),
+        ("'3'", "3"),
+        (r"a\,b", "a,b"),
+        ('[a, "b", [1]]', ["a", "b", [1]]),
+        ("{k:{j:1}}", {"k": {"j": 1}}),
+        ("${data.train_batch_size}", 1024),
+        ("${.other}", 5),
+        ("${oc.env:COVEY_TEST}", "set"),
+        ("${oc.select:no.key,7}", 7),
+    ],
+)
+def test_values_are_read_as_hydra_reads_them(monkeypatch, text, value):
+    monkeypatch.setenv("COVEY_TEST", "set")
+    recipe = translate(*(f"+data.apply_chat_template_kwargs.{pair}" for pair in (f"x={text}", "other=5"))).recipe
+    assert recipe.data.template_options["x"] == value
+
+
+@pytest.mark.parametrize(
+    ("arguments", "name", "value"),
+    [
+        (f"{ROLLOUT}.n=2 {ROLLOUT}.n=3", "sampling.n", 3),
+        (f"++{ROLLOUT}.n=2", "sampling.n", 2),
+        (f"{ROLLOUT}.n=2 ~{ROLLOUT}.n=2", "sampling.n", 1),
+        (f"{ROLLOUT}.top_p=0.5 {ROLLOUT}={{n:2}}", "sampling.top_p", 0.5),
+        ("data.train_files=[a,b] data.train_files=[c]", "data.train_files", ["c"]),
+        ("trainer.experiment_name=n${trainer.nnodes} trainer.nnodes=2", "run.dir", "checkpoints/verl_examples/n2"),
+        ("+size=7 data.train_batch_size=${size}", "train.prompts_per_step", 7),
+        ("+covey.sampling.n=9 +covey.system.compile=false", "sampling.n", 9),
+        ("+covey.reward.options.a=1 +custom_reward_function.reward_kwargs.b=2", "reward.options", {"a": 1, "b": 2}),
+        (f"{CORRECTION}=null", "correction.weights", None),
+        # Both versions' spellings.
+        (f"{ACTOR}.grad_clip=0.5", "optimizer.max_grad_norm", 0.5),
+        (f"{ACTOR}.grad_clip=1.0 {ACTOR}.optim.clip_grad=0.5", "optimizer.max_grad_norm", 0.5),
+        ("critic.grad_clip=inf", "critic_optimizer.max_grad_norm", None),
+        (f"{ACTOR}.optim.warmup_style=cosine", "optimizer.schedule", "cosine"),
+        (f"+{ACTOR}.policy_loss.tau_neg=2", "algorithm.tau_neg", 2),
+        ("critic.model.fsdp_config.model_dtype=bf16", "critic_optimizer.master_weights", False),
+        ("custom_reward_function.path=r.py custom_reward_function.name=f", "reward.function", "r.py:f"),
+        ("reward.custom_reward_function.path=pkg://a.b", "reward.function", "a.b:compute_score"),
+        (
+            "reward_model.reward_manager=dapo +reward_model.reward_kwargs.overlong_buffer_cfg={enable:true,len:9}",
+            "reward.overlong_tokens",
+            9,
+        ),
+        # Settings that depend on several keys.
+        ("data.truncation=left", "data.overlong", "left"),
+        ("data.truncation=left data.filter_overlong_prompts=True", "data.overlong", "drop"),
+        ("data.val_max_samples=5", "data.shuffle_val", True),
+        ("+data.gen_batch_size=64", "train.prompts_per_step", 64),
+        ("+data.gen_batch_size=64 +algorithm.filter_groups.enable=True", "train.prompts_per_step", 1024),
+        ("algorithm.filter_groups.enable=True algorithm.filter_groups.metric=acc", "train.filter_by", "acc"),
+        ("data.seed=3", "seed", 3),
+        (f"{ROLLOUT}.seed=4", "seed", 4),
+        (f"{ROLLOUT}.response_length=9", "sampling.max_response_length", 9),
+        (f"{ACTOR}.clip_ratio=0.1", "algorithm.clip_high", 0.1),
+        (f"{ACTOR}.clip_ratio=0.1 {ACTOR}.clip_ratio_high=0.2", "algorithm.clip_high", 0.2),
+        (f"{ACTOR}.kl_loss_coef=0.1", "algorithm.kl_coef", 0),
+        (f"{ACTOR}.use_kl_loss=True", "algorithm.kl_coef", 0.001),
+        (f"{ACTOR}.fsdp_config.dtype=float32", "system.dtype", "float32"),
+        (f"{ACTOR}.fsdp_config.model_dtype=bf16", "optimizer.master_weights", False),
+        (f"{ACTOR}.checkpoint.save_contents=[model,hf_model]", "checkpoint.export", True),
+        (f"{MODEL}.lora_rank=8 {MODEL}.target_modules=[q_proj]", "lora.targets", ["q_proj"]),
+        (f"+{MODEL}.override_config={{attn_implementation:eager,a:1}}", "model.config_options", {"a": 1}),
+        ("algorithm.use_kl_in_reward=True algorithm.kl_ctrl.type=adaptive", "kl_penalty.target", 0.1),
+        (
+            "algorithm.adv_estimator=gdpo +algorithm.gdpo_reward_keys=[a,b]",
+            "algorithm.output_weights",
+            {"a": 1, "b": 1},
+        ),
+        (f"{CORRECTION}.bypass_mode=true {CORRECTION}.loss_type=reinforce", "algorithm.loss", "gpg"),
+        (f"{CORRECTION}.bypass_mode=true {CORRECTION}.rollout_is=token", "correction.weights", None),
+        (
+            f"{CORRECTION}.rollout_rs='token_k2,seq_max_k3' {CORRECTION}.rollout_rs_threshold=2",
+            "correction.reject",
+            {"token_k2": 2, "seq_max_k3": 2},
+        ),
+        ("trainer.critic_warmup=3", "critic.warmup_steps", 2),
+        ("trainer.total_training_steps=9 trainer.total_epochs=2", "train.max_epochs", 2),
+        ("trainer.resume_mode=disable", "checkpoint.resume", "never"),
+        (
+            "trainer.resume_mode=resume_path trainer.resume_from_path=a/global_step_2",
+            "checkpoint.resume",
+            "a/global_step_2",
+        ),
+        ("trainer.logger=tensorboard", "run.trackers", ["tensorboard"]),
+        ("trainer.device=cpu", "system.device", "cpu"),
+    ],
+)
+def test_a_key_reaches_its_setting(arguments, name, value):
+    assert setting(arguments, name) == value
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        # N9 (a): misspelt keys, even beside a wildcard.
+        ("data.train_bacth_size=4", "There is no key data.train_bacth_size. Did you mean data.train_batch_size?"),
+        (f"+{ACTOR}.entropy_coef=0.1", f"Did you mean {ACTOR}.entropy_coeff?"),
+        (f"+{ACTOR}.fsdp_config.model_dtyp=bf16", f"Did you mean {ACTOR}.fsdp_config.model_dtype?"),
+        (f"+{ROLLOUT}.multi_turn.tool_config_pth=a", "multi_turn.tool_config_path?"),
+        ("actor.optim.lr=1", f"Did you mean {ACTOR}.optim.lr?"),
+        ("~trainer.sav_freq", "Did you mean trainer.save_freq?"),
+        ("+zzz=1", "+covey.KEY=VALUE"),
+        ("+covey.sampling.m=1", "There is no setting sampling.m"),
+        ("data=3", "is a section"),
+        # N9 (b): what would change the learning.
+        ("data.image_key=images", "vision"),
+        (f"{ROLLOUT}.agent.default_agent_loop=tool_agent", "tools and multi-turn"),
+        (f"--config-name=gsm8k_multiturn_grpo {ROLLOUT}.multi_turn.tool_config_path=a", "tools and multi-turn"),
+        ("reward_model.enable=True", "a reward model"),
+        ("distillation.enabled=True", "distillation"),
+        ("data.custom_cls.path=a.py", "a user's own class"),
+        ("algorithm.use_pf_ppo=True", "PF-PPO"),
+        ("--config-name=ppo_megatron_trainer", "another training engine"),
+        (f"{ACTOR}.megatron.tensor_model_parallel_size=2", "another training engine"),
+        ("trainer.v1.trainer_mode=separate_async", "asynchronous"),
+        (f"+{ROLLOUT}.quantization=fp8", "quantisation"),
+        (f"{ACTOR}.optim.optimizer=SGD", "other than AdamW"),
+        (f"+{ACTOR}.optim.override_optimizer_config.amsgrad=true", "amsgrad"),
+        (f"{ACTOR}.policy_loss.loss_mode=kl_cov", "needs kl_cov"),
+        (f"{ACTOR}.checkpoint.load_contents=[model]", "covey export"),
+        (f"{ACTOR}.fsdp_config.dtype=float16", "covey takes only"),
+        ("reward.reward_manager.name=prime", "covey takes only"),
+        # The grammar, and values of the wrong kind.
+        ("+data.train_batch_size=4", "it is 1024 already"),
+        ("~data.shuffle=false", "its value is True"),
+        ("data.train_files=~/a", "needs quotes"),
+        ("data.train_files", "Write key=value"),
+        ("data.train_files=a,b", "is a sweep"),
+        ("--multirun", "unrecognized arguments"),
+        ("--config-name=mine", "There is no config mine.yaml"),
+        ("trainer.project_name=${nowhere}", "Cannot work out the value of trainer.project_name"),
+        ("trainer.save_freq=often", "trainer.save_freq is 'often', but should be a number"),
+        ("data.shuffle=no", "should be true or false"),
+        (f"{ACTOR}.ppo_epochs=0", f"train.passes is {ACTOR}.ppo_epochs"),
+        (f"{ACTOR}.grad_clip=2 {ACTOR}.optim.clip_grad=3", "two spellings of one key"),
+        (f"{CORRECTION}.rollout_rs=token_k1", "needs one value"),
+        ("trainer.resume_mode=resume_path", "must name a checkpoint"),
+    ],
+)
+def test_n9_a_command_that_cannot_be_obeyed_is_refused(arguments, message):
+    with pytest.raises(UserError, match=re.escape(message)):
+        translate(*arguments.split())
+
+
+@pytest.mark.parametrize(
+    ("arguments", "notice"),
+    [
+        ("algorithm.kl_ctrl.kl_coef=0.001", "kl_ctrl.kl_coef has no effect without algorithm.use_kl_in_reward=True"),
+        (f"{ACTOR}.kl_loss_coef=0.1", f"has no effect without {ACTOR}.use_kl_loss=True"),
+        ("algorithm.adv_estimator=grpo critic.optim.lr=1", "critic.optim.lr has no effect without a critic"),
+        (f"{MODEL}.lora_alpha=8", "has no effect without"),
+        (f"{ACTOR}.clip_ratio=0.1", "sets the low and high clip"),
+        (f"{ACTOR}.fsdp_config.param_offload=True critic.fsdp.param_offload=True", "plans itself: param_offload."),
+        (f"{ROLLOUT}.val_kwargs.do_sample=True", "do nothing in verl either: do_sample"),
+        ("reward.reward_model.model_path=a reward.reward_model.enable=False", "does not switch on: model_path"),
+        (f"{CORRECTION}.rollout_is=token {CORRECTION}.rollout_is_threshold=0.5_2", "Every weight is cut to 0.52"),
+        (f"{ROLLOUT}.name=sglang", "in place of sglang"),
+        ("trainer.logger=[console,clearml]", "Nothing is logged to clearml"),
+        ("trainer.nnodes=2", "one device, not 16"),
+    ],
+)
+def test_n9_a_key_without_effect_is_reported(arguments, notice):
+    assert sum(notice in line for line in translate(*arguments.split()).notices) == 1
+
+
+def test_a_config_file_comes_between_the_defaults_and_the_overrides(tmp_path, monkeypatch):
+    (tmp_path / "config").mkdir()
+    (tmp_path / "config" / "base.yaml").write_text("defaults: [ppo_trainer, _self_]\ndata: {seed: 1, shuffle: false}")
+    (tmp_path / "config" / "mine.yaml").write_text(
+        "hydra:\n  searchpath:\n    - file://verl/trainer/config\ndefaults:\n  - base\n  - _self_\nlength: 77\n"
+        "data:\n  seed: 2\n  max_prompt_length: ${length}\n  train_batch_size: 5\n"
+        "actor_rollout_ref:\n  actor:\n    optim:\n      lr: 3e-6\n"
+    )
+    monkeypatch.chdir(tmp_path)
+    for flags in (
+        ["--config-path=config", "--config-name=mine"],
+        ["-cp", str(tmp_path / "config"), "-cn", "mine.yaml"],
+    ):
+        recipe = translate("data.train_batch_size=6", *flags).recipe
+        assert (recipe.seed, recipe.data.shuffle, recipe.data.max_prompt_length) == (2, False, 77)
+        assert (recipe.optimizer.lr, recipe.train.prompts_per_step) == (3e-6, 6)
+    assert translate("--config-path=./config", "--config-name=ppo_trainer.yaml").recipe == translate().recipe
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("data: [", "Cannot read"),
+        ("- a", "should hold sections"),
+        ("defaults: [other]", "`defaults` lists other"),
+        ("defaults: [ppo_megatron_trainer]", "another training engine"),
+        ("data: {shufle: false}", "Did you mean data.shuffle"),
+        ("a: !!python/object/apply:os.getpid []", "Cannot read"),
+    ],
+)
+def test_a_bad_config_file_is_explained(tmp_path, text, message):
+    (tmp_path / "mine.yaml").write_text(text)
+    with pytest.raises(UserError, match=message):
+        translate(f"--config-path={tmp_path}", "--config-name=mine")
+
+
+def test_the_printed_recipe_is_the_whole_translation(tmp_path):
+    translation = translate(
+        *(f"{CORRECTION}.rollout_rs=token_k1", f"{CORRECTION}.rollout_rs_threshold=0.6_1.6", f"{MODEL}.lora_rank=2"),
+        *("trainer.experiment_name='1e5'", f"{MODEL}.custom_chat_template='{{{{ a }}}}: é #'"),
+    )
+    (tmp_path / "printed.yaml").write_text(translation.as_yaml())
+    assert load_recipe(tmp_path / "printed.yaml") == translation.recipe
+
+
+@pytest.mark.parametrize("name", ["ppo", "grpo"])
+def test_the_example_recipes_train_as_the_guides_commands_do(commands, name):
+    ours = load_recipe(Path(__file__).parents[1] / "examples" / f"{name}_gsm8k.yaml").model_dump()
+    theirs = yaml.safe_load(translate(*commands[f"seed-{name}"]).as_yaml())
+    theirs = load_recipe(theirs, ["critic.path=null"]).model_dump()
+    for recipe in (ours, theirs):
+        del (
+            recipe["seed"],
+            recipe["run"],
+            recipe["checkpoint"],
+            recipe["data"]["train_files"],
+            recipe["data"]["val_files"],
+        )
+    assert ours == theirs

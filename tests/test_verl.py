@@ -1,0 +1,192 @@
+"""verl's commands, from the command line to the end of a run."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+
+import pytest
+import transformers
+import yaml
+
+import tiny
+from covey import UserError, compat
+from covey import commands as covey_commands
+from covey.recipe import load_recipe
+
+MAIN_PPO = "verl.trainer.main_ppo"
+OWN_PPO = [
+    *("actor_rollout_ref.rollout.name=vllm", "actor_rollout_ref.actor.ppo_micro_batch_size_per_gpu=4"),
+    *("algorithm.kl_ctrl.kl_coef=0.001", "trainer.logger=[console,wandb]", "trainer.experiment_name=a/b"),
+]
+
+
+@pytest.fixture
+def appended(recipe, tmp_path, monkeypatch):
+    """What a user adds to a command to try it: the model, paths, sizes, frequencies and device count."""
+    monkeypatch.chdir(tmp_path)
+    tiny.make_tokenizer().save_pretrained(tmp_path / "model")
+    rows = tiny.write_rows(tmp_path / "gsm8k.jsonl", [f"what is {n}?" for n in range(8)], data_source="openai/gsm8k")
+    return [
+        *(f"{role}.model.path={tmp_path / 'model'}" for role in ("actor_rollout_ref", "critic")),
+        *(f"data.{split}_files={rows}" for split in ("train", "val")),
+        *("data.train_batch_size=4", "actor_rollout_ref.actor.ppo_mini_batch_size=2", "data.max_response_length=12"),
+        *("trainer.total_epochs=1", "trainer.test_freq=1", "trainer.save_freq=1", "trainer.n_gpus_per_node=1"),
+    ]
+
+
+def python(module, *arguments, **variables):
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("WANDB_")}
+    devices = dict.fromkeys(["HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"], "0,1,2,3,4,5,6,7")
+    environment |= {"HOME": os.getcwd(), **devices, **variables}  # noqa: PTH109
+    command = [sys.executable, *module.split(), *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, env=environment, stdin=subprocess.DEVNULL)
+
+
+@pytest.mark.parametrize("name", ["own", "seed-ppo", "seed-grpo"])
+def test_a_command_trains_validates_saves_and_resumes(request, appended, tmp_path, name):
+    arguments = [*(OWN_PPO if name == "own" else request.getfixturevalue("commands")[name]), *appended]
+    first, second = (python(f"-m {MAIN_PPO}", *arguments, f"trainer.total_epochs={epochs}") for epochs in (1, 2))
+    assert (first.returncode, first.stderr, second.returncode, second.stderr) == (0, "", 0, "")
+
+    assert re.findall(r"^step:(\d) - .*val-core/openai/gsm8k/acc/mean@1:", first.stdout, re.MULTILINE) == [*"012"]
+    assert re.findall(r"^step:(\d) - .*actor/pg_loss:", second.stdout, re.MULTILINE) == [*"34"]
+    assert ("critic/vf_loss:" in first.stdout) == (name != "seed-grpo")
+    assert 3 <= first.stdout.count("Notice: ") <= 5
+    assert "kl_coef has no effect without algorithm.use_kl_in_reward=True" in first.stdout
+    assert first.stdout.count("wandb sync") == 1
+    assert "train.epochs is trainer.total_epochs" in second.stdout
+
+    (run,) = (path.parent for path in tmp_path.glob("checkpoints/*/*/*/latest_checkpointed_iteration.txt"))
+    assert (run / "latest_checkpointed_iteration.txt").read_text() == "4"
+    assert list(tiny.read_metrics(run)) == [0, 1, 2, 3, 4]
+    assert yaml.safe_load((run / "recipe.yaml").read_text())["versions"]["torch"]
+    if name == "own":
+        merged = python(
+            "-m verl.model_merger merge --backend fsdp --target_dir out --local_dir", run / "global_step_4/actor"
+        )
+        assert (merged.returncode, merged.stderr) == (0, "")
+        assert transformers.pipeline("text-generation", model="out")("a", max_new_tokens=1)
+        assert python("-m covey export", run, "whole", "--dtype=float16").stdout.endswith("actor to whole.\n")
+
+
+def test_a_command_that_never_saves_says_so_and_can_be_run_again(appended, tmp_path, capsys):
+    dumps = ["trainer.rollout_data_dir=rollouts", "trainer.validation_data_dir=checks", "trainer.logger=console"]
+    translation = compat.translate(MAIN_PPO, [*appended, *dumps, "trainer.save_freq=-1", "trainer.device=cpu"])
+    for _ in range(2):
+        run = covey_commands.train(translation.recipe, spell=translation.spell)
+    assert re.search("will not save.*\n.*checkpoint.every is trainer.save_freq", capsys.readouterr().out)
+    assert {path.name for path in run.iterdir()} == {".lock", "recipe.yaml", "metrics.jsonl", "trackers", "earlier-1"}
+    assert len(tiny.read_lines(tmp_path / "rollouts" / "2.jsonl")) == 4
+    assert {"input", "output", "gts", "score", "step", "reward", "acc"} < tiny.read_lines(
+        tmp_path / "checks" / "0.jsonl"
+    )[0].keys()
+
+
+def test_a_reward_file_written_for_verl_works(appended, tmp_path):
+    (tmp_path / "reward.py").write_text(
+        "from verl.utils.reward_score import gsm8k\n"
+        "def mine(data_source, solution_str, ground_truth, extra_info, bonus):\n"
+        "    score = gsm8k.compute_score(solution_str, ground_truth) + bonus\n"
+        "    return {'score': score, 'turns': extra_info['num_turns'], 'pred': 'x'}\n"
+    )
+    reward = [
+        "custom_reward_function.path=reward.py",
+        "custom_reward_function.name=mine",
+        "+custom_reward_function.reward_kwargs.bonus=3",
+    ]
+    metrics = tiny.read_metrics(
+        covey_commands.train(compat.translate(MAIN_PPO, [*appended, *reward, "trainer.logger=[]"]).recipe)
+    )
+    assert {name: value for name, value in metrics[0].items() if "gsm8k" in name} == {
+        "val-core/openai/gsm8k/reward/mean@1": 3,
+        "val-aux/openai/gsm8k/score/mean@1": 3,
+        "val-aux/openai/gsm8k/turns/mean@1": 2,
+    }
+
+
+def test_translate_prints_a_recipe_and_imports_no_torch(tmp_path):
+    result = python("-X importtime -m covey translate", MAIN_PPO, "--config-name", "ppo_trainer", *OWN_PPO)
+    assert result.returncode == 0
+    assert load_recipe(yaml.safe_load(result.stdout)).run.name == "a/b"
+    assert "Notice: " in result.stderr
+    assert not re.search(r"\| +(torch|transformers|numpy)$", result.stderr, re.MULTILINE)
+
+
+@pytest.mark.parametrize("module", [f"-m {MAIN_PPO}", f"-m covey translate {MAIN_PPO}"])
+def test_a_refused_command_exits_2_in_a_few_lines(module):
+    result = python(module, "reward.reward_model.enable=True")
+    assert (result.returncode, result.stdout, result.stderr.count("\n")) == (2, "", 2)
+    assert "a reward model (reward.reward_model.enable=True)" in result.stderr
+
+
+def test_under_torchrun_only_the_first_copy_runs():
+    result = python(f"-m {MAIN_PPO}", "no.key=1", TORCHELASTIC_RUN_ID="none", RANK="1")
+    assert (result.returncode, result.stdout, result.stderr) == (0, "", "")
+
+
+def translations(commands):
+    found, features = (
+        {},
+        "vision|tools|a reward model|distillation|a user's own class|the code sandbox|optimal_token_baseline",
+    )
+    for name, arguments in commands.items():
+        try:
+            found[name] = compat.translate(MAIN_PPO, arguments)
+        except UserError as error:
+            assert re.match(f"This command needs .*({features})", str(error), re.DOTALL), name  # noqa: PT017
+    return found
+
+
+def test_each_real_command_translates_or_names_the_feature_that_it_needs(commands):
+    found = translations(commands)
+    assert len(found) >= 55
+    for name, translation in found.items():
+        assert len(translation.notices) <= 10, name
+        assert load_recipe(yaml.safe_load(translation.as_yaml())) == translation.recipe, name
+
+
+def test_each_distinct_real_recipe_trains_a_step(commands, recipe, tmp_path, monkeypatch):
+    """Only the files, the sizes and the reward are changed. Recipes that are then the same are run once."""
+    from test_lora import save_adapter
+
+    monkeypatch.chdir(tmp_path)
+    save_adapter(tmp_path / "adapter")
+    (tmp_path / "reward.py").write_text(
+        "def compute_score(solution_str):\n"
+        "    score = sum(solution_str.encode()) % 100 / 100\n"
+        "    return {'score': score, 'accuracy_reward': score, 'format_reward': len(solution_str)}\n"
+    )
+    distinct = {}
+    for name, translation in translations(commands).items():
+        tree, original = yaml.safe_load(translation.as_yaml()), translation.recipe
+        changes = {
+            **{f"model.{key}": value for key, value in recipe["model"].items()},
+            **dict.fromkeys(["data.train_files", "data.val_files"], recipe["data"]["train_files"]),
+            "data.max_prompt_length": 64,
+            "sampling.max_response_length": 8,
+            "sampling.n": min(original.sampling.n, 4),
+            "train.prompts_per_step": 4,
+            "train.prompts_per_update": 2,
+            "train.steps": 1,
+            "train.epochs": 1,
+            "train.max_epochs": None,
+            "validation.before_training": False,
+            "validation.every": 1,
+            "validation.after_training": True,
+            "checkpoint.every": None,
+            "critic.path": None,
+            "reward.function": "reward.py",
+            "reward.workers": 1,
+            "reward.add_turn_info": True,
+            **({"reward.overlong_tokens": 4, "reward.overlong_limit": 8} if original.reward.overlong_tokens else {}),
+            **({"lora.adapter": "adapter"} if original.lora.adapter else {}),
+        }
+        small = load_recipe({**tree, "run": {"save_model": False}, **changes})
+        distinct.setdefault(json.dumps(small.model_dump()), (name, small))
+    assert len(distinct) > 25
+    for name, small in distinct.values():
+        step = tiny.read_metrics(covey_commands.train(small))[1]
+        assert step["actor/grad_norm"] > 0, name
+        assert ("critic/grad_norm" in step) == small.has_critic, name
