@@ -1,5 +1,6 @@
 """The whole loop on a CUDA device: bf16, compiled layers, graphs and Triton kernels."""
 
+import re
 import statistics
 
 import pytest
@@ -66,7 +67,8 @@ def test_reward_rises_on_the_compiled_path_across_a_resume(tmp_path, capsys, ove
     assert metrics[20]["critic/score/mean"] > metrics[0]["critic/score/mean"] + 0.1
     output = capsys.readouterr().out
     assert "on the fast path" in output
-    assert output.count("Warning") == 1  # that train.steps has changed
+    # The signal ends only because every response has reached the top score.
+    assert re.findall("Warning: (?!There is no learning signal)(.{27})", output) == ["These settings have changed"]
 
 
 def test_a_checkpoint_from_the_gpu_resumes_on_the_cpu(tmp_path):

@@ -53,9 +53,11 @@ def test_the_gsm8k_recipe_runs_on_real_rows(shared, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", [0, 1, 2])
-def test_the_quickstart_gains_20_points_on_unseen_problems(tmp_path, capsys, seed):
-    run = covey.train("quickstart", [f"seed={seed}", "run.save_model=false", f"run.dir={tmp_path}"])
+@pytest.mark.parametrize(
+    "overrides", ["seed=0", "seed=1", "seed=2", "algorithm.advantage=gae", "lora.rank=16 optimizer.lr=3e-4"]
+)
+def test_the_quickstart_gains_20_points_on_unseen_problems(tmp_path, capsys, overrides):
+    run = covey.train("quickstart", [*overrides.split(), "run.save_model=false", f"run.dir={tmp_path}"])
     first, *_, last = (
         data["val-core/covey/lookup/acc/mean@1"]
         for data in tiny.read_metrics(run).values()

@@ -24,7 +24,7 @@ from covey.version import __version__
 
 FORMAT = 1
 MANIFEST = "checkpoint.json"
-FILE_BYTES = 2**29  # a file is put together in host memory, so this is about all the memory that a save takes
+FILE_BYTES = 2**27  # a file is put together in memory, under the interpreter's lock, which sampling then waits for
 
 warnings.filterwarnings("ignore", "torch.distributed is disabled, unavailable or uninitialized")
 
