@@ -19,6 +19,7 @@ import tiny
 from covey.exits import exit_status
 from covey.run import storage
 from covey.run.journal import Journal
+from covey.text.passes import MicroBatched
 from covey.text.policy import Policy
 
 C1 = ["algorithm.kl_coef=0.1", "train.steps=null", "train.epochs=3", "optimizer.warmup_steps=3", "checkpoint.every=1"]
@@ -163,6 +164,8 @@ def test_the_best_step_is_saved_and_kept_across_a_restart(recipe, tmp_path):
     assert best not in (4, 7, 8)
     assert saved_steps(run) == [str(best), "8"]
     assert (run / "best_checkpointed_iteration.txt").read_text() == str(best)
+    covey.train(recipe, [*overrides, "train.steps=9"])  # and without the setting
+    assert saved_steps(run) == [str(best), "9"]
     with pytest.raises(covey.UserError, match=f"did not log. It logged {name}"):
         train(recipe, tmp_path / "other", "checkpoint.best=accuracy")
 
@@ -228,6 +231,7 @@ def test_going_back_or_starting_afresh_moves_later_work_aside(recipe, saved):
     (saved / "latest_checkpointed_iteration.txt").write_text("1\n")
     covey.train(recipe, ["optimizer.lr=0.1"])
     assert list(snapshot(saved / "earlier-1" / "global_step_2").values()) == list(second.values())
+    assert [path.name for path in saved.glob("earlier-1/samples/*")] == ["2.jsonl"]
     assert tiny.read_metrics(saved / "earlier-1")[2]["actor/lr"] == 0.001
     assert tiny.read_metrics(saved)[2]["actor/lr"] == 0.1
 
@@ -268,7 +272,7 @@ def test_an_error_saves_the_last_finished_step_and_the_same_command_goes_on(reci
     assert outcome(covey.train(recipe, overrides)) == expected
 
 
-def test_n6_weights_that_are_not_finite_or_half_updated_are_never_saved(recipe, tmp_path, monkeypatch):
+def test_n6_weights_that_are_not_finite_or_half_updated_are_never_checkpointed(recipe, tmp_path, monkeypatch):
     with pytest.raises(covey.RunError, match="not finite after step 1, and were not saved"):
         covey.train(recipe, ["optimizer.lr=1e39", "checkpoint.every=1"])
     assert not list((tmp_path / "run").rglob("*.safetensors"))
@@ -282,6 +286,52 @@ def test_n6_weights_that_are_not_finite_or_half_updated_are_never_saved(recipe, 
     with pytest.raises(ZeroDivisionError):
         train(recipe, tmp_path / "torn", "algorithm.advantage=gae", "checkpoint.every=9")
     assert saved_steps(tmp_path / "torn") == []
+
+
+def test_running_out_of_memory_before_any_weight_has_changed_keeps_the_last_step(recipe, tmp_path, monkeypatch):
+    overrides, descend = ["train.steps=4", "checkpoint.every=100"], MicroBatched.descend
+
+    def fails_in_step_3(self, groups, *arguments):
+        if groups[0].draw.index == 8:
+            raise torch.OutOfMemoryError("Out of memory")
+        return descend(self, groups, *arguments)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(MicroBatched, "descend", fails_in_step_3)
+        with pytest.raises(covey.RunError, match="Out of memory"):
+            covey.train(recipe, overrides)
+    assert saved_steps(tmp_path / "run") == ["2"]
+    assert outcome(covey.train(recipe, overrides)) == outcome(train(recipe, tmp_path / "unbroken", *overrides))
+
+
+@pytest.mark.parametrize(("every", "name"), [(100, "model"), (1, "model-unfinished")])
+def test_the_model_is_saved_even_if_the_checkpoint_cannot_be(recipe, tmp_path, monkeypatch, every, name):
+    monkeypatch.setattr(storage, "write_tensors", lambda *_: Path("/dev/full").write_bytes(b"x"))
+    with pytest.raises(covey.RunError, match="No space left"):
+        covey.train(recipe, [f"checkpoint.every={every}"])
+    assert (tmp_path / "run" / name / "model.safetensors").exists()
+
+
+def test_a_resume_notices_other_prompts(recipe, saved, tmp_path, capsys):
+    covey.train(recipe, ["train.steps=3"])
+    assert "prompts are not those" not in capsys.readouterr().out
+    tiny.write_rows(tmp_path / "train.jsonl", list("abcdefgh"))
+    covey.train(recipe, ["train.steps=4"])
+    assert "prompts are not those" in capsys.readouterr().out
+
+
+def test_a_runs_own_recipe_resumes_it_however_it_was_started(recipe):
+    run = covey.train(recipe, ["checkpoint.resume=never", "checkpoint.every=2"])
+    covey.train(run / "recipe.yaml", ["train.steps=3"])
+    assert saved_steps(run) == ["2", "3"]
+
+
+def test_a_runs_model_is_not_mistaken_for_a_checkpoint(recipe, capsys):
+    run = covey.train(recipe)
+    with pytest.raises(covey.UserError, match="which it would move or replace"):
+        covey.train(recipe, [f"model.path={run / 'model'}", "checkpoint.every=1"])
+    covey.train(recipe, [f"data.val_files={recipe['data']['train_files']}", "validation.only=true"])
+    assert "There is no checkpoint, so this validates model.path" in capsys.readouterr().out
 
 
 def test_a_run_saved_in_format_1_still_resumes(tmp_path, monkeypatch):

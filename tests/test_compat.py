@@ -241,6 +241,7 @@ def test_a_config_file_comes_between_the_defaults_and_the_overrides(tmp_path, mo
     [
         ("data: [", "Cannot read"),
         ("- a", "should hold sections"),
+        ("", "should hold sections"),
         ("defaults: [other]", "`defaults` lists other"),
         ("defaults: [ppo_megatron_trainer]", "another training engine"),
         ("data: {shufle: false}", "Did you mean data.shuffle"),

@@ -24,9 +24,9 @@ def library_values(critic, prompt_ids, response_ids):
     return critic(torch.tensor([prompt_ids + response_ids])).logits[0, len(prompt_ids) - 1 : -1, 0]
 
 
-def save_critic(folder, kind=transformers.AutoModelForTokenClassification):
+def save_critic(folder, kind=transformers.AutoModelForTokenClassification, family="llama"):
     torch.manual_seed(5)
-    critic = kind.from_config(tiny.make_model(num_labels=1).config).eval()
+    critic = kind.from_config(tiny.make_model(family, num_labels=1).config).eval()
     critic.save_pretrained(folder)
     return critic
 
@@ -192,8 +192,9 @@ def test_the_policys_schedule_waits_for_the_critic(recipe):
     assert [step["critic/lr"] for step in steps] == pytest.approx([0, 2.5e-6, 5e-6, 7.5e-6])
 
 
-def test_a_reward_model_lends_the_critic_its_head(recipe, tmp_path):
-    stored = save_critic(tmp_path / "rm", transformers.AutoModelForSequenceClassification)
+@pytest.mark.parametrize("family", ["llama", "gpt2", "gemma3_text"])
+def test_a_reward_model_lends_the_critic_its_head(recipe, tmp_path, family):
+    stored = save_critic(tmp_path / "rm", transformers.AutoModelForSequenceClassification, family)
     with tiny.assembled(recipe, PPO, f"critic.path={tmp_path / 'rm'}") as parts:
         parameters = parts.roles.critic.optimizer.parameters
     assert torch.equal(parameters["score.weight"], stored.score.weight)

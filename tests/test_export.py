@@ -84,7 +84,43 @@ def test_c4_a_lora_run_exports_as_an_adapter_and_merged(recipe, tmp_path):
         export(run, tmp_path / "wrong", "merged")
 
 
-def test_an_exported_critic_is_where_a_new_run_starts(recipe, tmp_path):
+@pytest.mark.parametrize(
+    ("family", "options", "targets"),
+    [("qwen2", {}, "[lm_head]"), ("qwen2", {}, "[embed_tokens]"), ("qwen3_moe", MOE, "[gate_proj,up_proj,down_proj]")],
+)
+@pytest.mark.filterwarnings("ignore:.*tie_word_embeddings")
+def test_c4_an_adapter_on_tied_or_fused_weights_merges(tmp_path, family, options, targets):
+    recipe = tiny.make_recipe(tmp_path, tiny.make_model(family, **options))
+    run = covey.train(recipe, ["checkpoint.every=1", "optimizer.lr=0.03", "lora.rank=4", f"lora.targets={targets}"])
+    export(run / "global_step_1", tmp_path / "merged", "merged")
+    assert_scores_as_the_trainer_did(load(tmp_path / "merged"), run)
+
+
+def test_a_model_with_its_own_code_exports_only_if_that_is_trusted(recipe, tmp_path, monkeypatch):
+    monkeypatch.setattr(transformers.dynamic_module_utils, "HF_MODULES_CACHE", str(tmp_path / "modules"))
+    monkeypatch.syspath_prepend(tmp_path / "modules")
+    (tmp_path / "model" / "own_config.py").write_text(
+        "from transformers import LlamaConfig\nclass OwnConfig(LlamaConfig):\n    model_type = 'own'\n"
+    )
+    (tmp_path / "model" / "own_model.py").write_text(
+        "from transformers import LlamaForCausalLM\nfrom .own_config import OwnConfig\n"
+        "class Own(LlamaForCausalLM):\n    config_class = OwnConfig\n"
+    )
+    config = json.loads((tmp_path / "model" / "config.json").read_text())
+    classes = {"AutoConfig": "own_config.OwnConfig", "AutoModelForCausalLM": "own_model.Own"}
+    (tmp_path / "model" / "config.json").write_text(json.dumps(config | {"model_type": "own", "auto_map": classes}))
+    run = covey.train(recipe, ["model.trust_remote_code=true", "checkpoint.every=1"])
+
+    with pytest.raises(covey.UserError, match="add --trust-remote-code"):
+        export(run, tmp_path / "out")
+    export(run / "global_step_1", tmp_path / "out", trust_remote_code=True)
+    exported = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out", trust_remote_code=True)
+    assert_scores_as_the_trainer_did(exported, run)
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_an_exported_critic_is_where_a_new_run_starts(tmp_path, family):
+    recipe = tiny.make_recipe(tmp_path, tiny.make_model(family))
     run = covey.train(recipe, ["algorithm.advantage=gae", "checkpoint.every=2", "critic_optimizer.lr=0.01"])
     export(run / "global_step_2" / "critic", tmp_path / "critic")
     with tiny.assembled(recipe, "algorithm.advantage=gae", f"critic.path={tmp_path / 'critic'}") as parts:

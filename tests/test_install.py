@@ -24,7 +24,7 @@ def test_it_installs_and_trains(tmp_path, source):
         packages = list(tmp_path.glob("dist/*.whl"))
     else:
         url = f"git+{CHECKOUT.as_uri()}"
-        packages = [f"covey @ {url}", f"covey-verl @ {url}#subdirectory=shim"]
+        packages = [url, f"{url}#subdirectory=shim"]
     run(sys.executable, "-m", "venv", "clean")
     run("clean/bin/pip", "install", "--quiet", *packages)
 

@@ -29,7 +29,7 @@ def save_adapter(folder, **options):
 
 
 @pytest.mark.parametrize("overrides", [[], ["system.dtype=bfloat16", "system.recompute=true"], ["system.path=plain"]])
-def test_reward_rises_and_only_the_adapter_moves(recipe, capsys, overrides):
+def test_reward_rises_and_only_the_adapter_is_saved(recipe, capsys, overrides):
     recipe["reward"]["function"] = recipe["reward"]["function"].replace(":varied", ":share_of_digits")
     run = covey.train(
         recipe, [*LORA, "train.steps=20", "optimizer.lr=0.01", "sampling.n=8", "algorithm.kl_coef=0.001", *overrides]
@@ -119,11 +119,13 @@ def test_the_reference_takes_no_memory_and_frozen_weights_have_no_state(recipe):
     with tiny.assembled(
         recipe, *LORA, "lora.exclude=.*mlp.*", "algorithm.kl_coef=0.1", "system.dtype=bfloat16"
     ) as parts:
+        parts.roles.policy.update([parts.groups()], step=1)
         policy = parts.roles.policy.model.model.model
         reference = dict(parts.roles.annotators)["ref"]._model.model.model
         trained = parts.roles.policy.optimizer.parameters
     assert {p.data_ptr() for p in reference.parameters()} < {p.data_ptr() for p in policy.parameters()}
     assert len(trained) == 2 * 4 * 2
+    assert all(map(torch.equal, reference.parameters(), tiny.make_model().bfloat16().parameters()))
     size, num_trained = footprint(policy, torch.bfloat16), sum(parameter.numel() for parameter in trained.values())
     assert (
         memory.resident_bytes(size, None, parts.plan.recipe, torch.bfloat16)
@@ -144,3 +146,14 @@ def test_n7_a_stored_adapter_is_not_rounded_by_a_bf16_run(recipe, tmp_path):
         == recipe["model"]["path"]
     )
     assert transformers.AutoModelForCausalLM.from_pretrained(run / "model").active_adapters() == ["default"]
+
+
+@pytest.mark.parametrize(
+    ("targets", "warning"), [("all-linear", "leaves out this model's experts"), ("[down_proj]", "rounds small changes")]
+)
+def test_fused_experts_are_adapted_only_if_named_and_then_with_a_warning(tmp_path, capsys, targets, warning):
+    model = tiny.make_model("qwen3_moe", num_experts=4, num_experts_per_tok=2, moe_intermediate_size=16)
+    run = covey.train(tiny.make_recipe(tmp_path, model), [*LORA, f"lora.targets={targets}", "system.dtype=bfloat16"])
+    names = safetensors.torch.load_file(run / "model" / "adapter_model.safetensors")
+    assert {"experts" in name for name in names} == {targets != "all-linear"}
+    assert warning in capsys.readouterr().out

@@ -80,7 +80,7 @@ def translate(
     translation = compat.translate(module, arguments or [])
     for notice in translation.notices:
         print(f"Notice: {notice}", file=sys.stderr)
-    print(translation.as_yaml(), end="")
+    sys.stdout.buffer.write(translation.as_yaml().encode())  # a recipe is UTF-8, whatever the locale
 
 
 @data_app.command()

@@ -3,8 +3,8 @@
 import asyncio
 import logging
 import shlex
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack, closing
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -86,9 +86,11 @@ def _run(preparation: assemble.Preparation, start: Checkpoint | None, folder: Ru
                 _keep_work(recipe, roles.policy, folder, checkpoints)
             raise
         with interrupts.held():
-            checkpoints.finish()
-            if recipe.run.save_model and not recipe.validation.only:
-                folder.save_model(roles.policy.export, finished=True)
+            try:
+                checkpoints.finish()
+            finally:  # the model is a third of the size, and may fit where that did not
+                if recipe.run.save_model and not recipe.validation.only:
+                    folder.save_model(roles.policy.export, finished=True)
         journal.summarize()
 
 
@@ -96,23 +98,31 @@ def _keep_work(recipe: Recipe, policy: PolicyLearner[Any], folder: RunFolder, ch
     """Save what a stopped run has learnt. A failure here must not hide what stopped it."""
     if recipe.validation.only or not (recipe.run.save_model or recipe.checkpoint.every or recipe.checkpoint.best):
         return
-    try:
+    with _as_warning():
         checkpoints.save_now()
-        weights = policy.weights()
-        if recipe.run.save_model and weights.version and all(tensor.isfinite().all() for _, tensor in weights.tensors):
+    weights = policy.weights()
+    if recipe.run.save_model and weights.version and all(tensor.isfinite().all() for _, tensor in weights.tensors):
+        with _as_warning():
             folder.save_model(policy.export, finished=False)
-    except RunError as error:
-        logger.warning(error)
     if steps := folder.shelf.steps():
         again = recipe.run.dir and recipe.checkpoint.resume == "auto"
-        command = f"covey train {shlex.quote(str(folder.path / 'recipe.yaml'))} checkpoint.resume=auto"
+        command = f"covey train {shlex.quote(str(folder.path / 'recipe.yaml'))}"
         logger.info(f"To go on from step {steps[-1]}, run {'the same command' if again else command}")
+
+
+@contextmanager
+def _as_warning() -> Iterator[None]:
+    try:
+        yield
+    except RunError as error:
+        logger.warning(error)
 
 
 def check(recipe: Recipe) -> None:
     resume.check_not_verls(recipe)
-    recipe, start = resume.find_start(recipe)
-    with Console().attached(), assemble.prepare(recipe) as preparation:
+    with Console().attached(), ExitStack() as stack:
+        recipe, start = resume.find_start(recipe)
+        preparation = stack.enter_context(assemble.prepare(recipe))
         if start:
             resume.describe_start(recipe, start, preparation.plan.num_steps)
         plan, row = preparation.plan, preparation.plan.train_rows[0]

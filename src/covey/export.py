@@ -20,7 +20,7 @@ from covey.run.shelf import Shelf
 from covey.run.storage import MANIFEST, Checkpoint
 from covey.text import models
 from covey.text.saving import ADAPTER, DESCRIPTION
-from covey.text.values import HEAD
+from covey.text.values import HEAD, head_name
 from covey.training import lora
 from covey.training.weights import fingerprint
 
@@ -128,17 +128,24 @@ def _build(stored: _Stored, trust_remote_code: bool) -> Any:
 
 
 def _from_tensors(stored: _Stored, trust_remote_code: bool) -> tuple[Any, list[str]]:
-    is_critic = f"{HEAD}.weight" in stored.weights
+    weights, is_critic = stored.weights, bool({f"{HEAD}.weight", "classifier.weight"} & stored.weights.keys())
     kind = transformers.AutoModelForTokenClassification if is_critic else transformers.AutoModelForCausalLM
-    dtype = max((t.dtype for t in stored.weights.values() if t.is_floating_point()), key=lambda dtype: dtype.itemsize)
+    dtype = max((t.dtype for t in weights.values() if t.is_floating_point()), key=lambda dtype: dtype.itemsize)
     with models.loading("model", "the checkpoint's config", str(stored.description)), models.quietly():
         config = transformers.AutoConfig.from_pretrained(stored.description, trust_remote_code=trust_remote_code)
         if is_critic:
+            if type(config) not in transformers.MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING:
+                raise UserError(
+                    f"Transformers has no token classifier for {config.model_type} to write this critic as."
+                )
             config.num_labels = 1
         with torch.device("meta"):
-            model_class = type(kind.from_config(config, trust_remote_code=trust_remote_code))
+            skeleton = kind.from_config(config, trust_remote_code=trust_remote_code)
+        if is_critic:
+            weights = {re.sub(rf"^{HEAD}\.", f"{head_name(skeleton)}.", name): t for name, t in weights.items()}
+        model_class = type(skeleton)
         model, report = model_class.from_pretrained(
-            None, config=config, state_dict=stored.weights, dtype=dtype, output_loading_info=True
+            None, config=config, state_dict=weights, dtype=dtype, output_loading_info=True
         )
     if unexpected := sorted(report["unexpected_keys"]):
         raise UserError(f"{model_class.__name__} has no place for {unexpected[0]}, which the checkpoint holds.")

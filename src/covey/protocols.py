@@ -42,6 +42,10 @@ class Learner(Annotator[T], Stateful, Protocol[T]):
     def needs(self) -> frozenset[Column]:
         """The columns that `update` must be given."""
 
+    @property
+    def num_updates(self) -> int:
+        """A count that goes up whenever the saved tensors change."""
+
     def update(self, minibatches: Sequence[Sequence[Group[T]]], step: int) -> Metrics:
         """One optimiser step for each mini-batch."""
 

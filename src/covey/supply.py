@@ -1,5 +1,7 @@
 """Which groups a step trains on: the next batch of prompts or, with DAPO's filter, the next that teach something."""
 
+import logging
+import zlib
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Generic
@@ -10,6 +12,8 @@ from covey.errors import RunError, UserError
 from covey.stats import Metrics, Stat, merge, summed
 from covey.types import Draw, Group, Score, State, T
 
+logger = logging.getLogger(__name__)
+
 Progress = Callable[[Sequence[Draw]], AbstractContextManager[Callable[[], None]]]
 
 
@@ -17,6 +21,9 @@ class Supply(Generic[T]):
     def __init__(self, plan: Plan, buffer: Buffer[T]) -> None:
         self._plan, self._buffer = plan, buffer
         self._num_batches = 0  # the whole position in the data
+        rows = plan.train_rows
+        some = b"".join(row.prompt_ids.numpy().tobytes() for row in rows[:: max(1, len(rows) // 1000)])
+        self._rows = f"{len(rows)}:{zlib.crc32(some):08x}"  # enough to tell that they have changed
 
     def for_validation(self, progress: Progress) -> list[Group[T]]:
         return self._take(self._plan.validation_draws(), progress)[0]
@@ -43,10 +50,15 @@ class Supply(Generic[T]):
         )
 
     def state(self) -> State:
-        return State({"num_batches": self._num_batches})
+        return State({"num_batches": self._num_batches, "rows": self._rows})
 
     def restore(self, values: Mapping[str, Any]) -> None:
         self._num_batches = values["num_batches"]
+        if values["rows"] != self._rows and not self._plan.recipe.validation.only:
+            logger.warning(
+                "The training prompts are not those that the checkpoint was trained on. The run goes on after "
+                f"{self._num_batches:,} batches of the new ones, so its present epoch may skip or repeat some."
+            )
 
     def _take(self, draws: Sequence[Draw], progress: Progress) -> tuple[list[Group[T]], Metrics]:
         with progress(draws) as on_group:

@@ -46,6 +46,7 @@ def load_policy(
     else:
         masters = lora.add_adapter(model, recipe.lora, derive_key(recipe.seed, "adapter"))
         origin += f"+{fingerprint(masters.values())}" if recipe.lora.adapter else ""
+    parity.check_kernels(device)
     plain = _choose_path(preparation, blueprint, _in_float32(model, masters))
 
     masters = _kept_masters(model, masters, recipe.optimizer, "optimizer")
@@ -105,8 +106,13 @@ def _in_float32(model: CausalModel, masters: dict[str, Tensor]) -> CausalModel:
     """Frozen weights have no masters, and get a passing copy: on the host, if the device has no room for it."""
     frozen = {name: weight.detach() for name, weight in model.named_parameters() if name not in masters}
     needed = sum(4 * weight.numel() for weight in frozen.values() if weight.dtype != torch.float32)
-    fits = not needed or needed + 2 * memory.WORKSPACE_BYTES < devices.free_memory(model.device)
-    device = model.device if fits else torch.device("cpu")
+    places = (model.device, torch.device("cpu"))
+    device = next((d for d in places if not needed or needed + memory.WORKSPACE_BYTES < devices.free_memory(d)), None)
+    if device is None:
+        raise UserError(
+            f"Checking this model at start-up needs {needed / memory.GIB:.0f} GiB for a copy in fp32, and neither the "
+            "device nor the host has that free. Free some memory, or use a smaller model."
+        )
     return twin(model, {name: w.to(device).float() for name, w in (frozen | masters).items()}).to(device)
 
 
@@ -129,7 +135,6 @@ def _choose_path(preparation: Preparation, blueprint: Blueprint, exact_model: Ca
     """None for the fast path, or else how to take the plain one."""
     wish, longest = preparation.recipe.system.path, preparation.plan.longest_sequence
     what, vocabulary = blueprint.source.section, parity.vocabulary_of(blueprint.config, preparation.tokenizer.size)
-    parity.check_kernels(exact_model.device)
     if wish != "plain":
         obstacle = parity.fast_path_obstacle(exact_model, vocabulary, longest)
         if obstacle is None:

@@ -75,7 +75,8 @@ def build_roles(preparation: Preparation) -> Roles[TextSample]:
     if (recipe.kl_penalty.coef or corrects) and not recipe.correction.bypass:
         annotators.append(("old_log_prob", policy))
     if reference_model:
-        _compile(preparation, actor, reference_model)
+        if _compiles(preparation, actor):
+            compile_layers(models.layers_of(reference_model))
         annotators.append(("ref", Reference(MicroBatched(scoring(reference_model), policy.model.max_tokens))))
     if valuer:
         wrapped = PaddedValues(valuer.model) if valuer.plain else PackedValues(valuer.model)
@@ -124,7 +125,8 @@ def _in_training(preparation: Preparation, loaded: Loaded, wrapped: Packed | Pad
     footprint = models.footprint(model, model.dtype, padded_length=longest if loaded.plain else None)
     plan = memory.plan_memory(footprint, preparation.recipe, model.device, devices.free_memory(model.device), longest)
     logger.info(f"{label} hold {plan.describe()}.")
-    _compile(preparation, loaded, model)
+    if _compiles(preparation, loaded):
+        compile_layers(models.layers_of(model))
     if plan.recompute:
         if not (layers := models.layers_of(model)):
             logger.warning("system.recompute has no effect: this model does not mark its layers for it.")
@@ -132,11 +134,8 @@ def _in_training(preparation: Preparation, loaded: Loaded, wrapped: Packed | Pad
     return MicroBatched(wrapped, plan.micro_batch_tokens)
 
 
-def _compile(preparation: Preparation, like: Loaded, model: CausalModel) -> bool:
-    compiles = like.plain is None and preparation.recipe.system.compile and devices.runs_triton(model.device)
-    if compiles:
-        compile_layers(models.layers_of(model))
-    return compiles
+def _compiles(preparation: Preparation, loaded: Loaded) -> bool:
+    return loaded.plain is None and preparation.recipe.system.compile and devices.runs_triton(loaded.model.device)
 
 
 def _generator(preparation: Preparation, policy: Loaded, vocabulary: Vocabulary) -> Generator:
@@ -154,8 +153,9 @@ def _generator(preparation: Preparation, policy: Loaded, vocabulary: Vocabulary)
     tuning: dict[str, Any] = {"max_fill_tokens": 16_384, "burst": 8, "memory_share": 0.9} if on_accelerator else {}
     capacity = Capacity(plan.longest_sequence, max_sequences, settings.cache_tokens, **tuning)
     generator = PagedGenerator(model, vocabulary, capacity)
-    if _compile(preparation, policy, model):
+    if _compiles(preparation, policy):
         logger.info("Compiling. The first step compiles too, so it is slower than the rest.")
+        compile_layers(models.layers_of(model))
     if settings.graphs and devices.runs_triton(model.device) and not generator.runner.record_graphs():
         logger.warning("Decoding runs without CUDA graphs, because this model's layers wait for the device.")
     return generator

@@ -173,7 +173,7 @@ def _read_config(path: Path, base: str, depth: int = 0) -> dict[Key, Any]:
         tree = OmegaConf.to_container(OmegaConf.load(path))
     except (OSError, ValueError, yaml.YAMLError, OmegaConfBaseException) as error:
         raise UserError(f"Cannot read {path} as YAML in UTF-8: {' '.join(str(error).split())}") from None
-    if not isinstance(tree, dict):
+    if not (isinstance(tree, dict) and tree):
         raise UserError(f"{path} should hold sections of settings, such as `data:` and `trainer:`.")
     entries = tree.pop("defaults", None) or []
     if not isinstance(entries, list):

@@ -35,13 +35,11 @@ class Checkpoints:
         others: Mapping[str, Stateful],
         interrupts: Interrupts,
     ) -> None:
-        self.step = 0  # the last that was finished
         self.interrupts = interrupts
         self._recipe, self._settings, self._shelf = recipe, recipe.checkpoint, shelf
         self._learners, self._roles = learners, {**learners, **others}
-        self._states = {name: role.state() for name, role in self._roles.items()}
-        self._saved_step = 0
-        self._is_torn = False
+        self._mark(step=0)
+        self._started_step = 0  # the last that was restored, or whose save was begun
         self._scores: dict[int, float] = {}  # by step, of the metric that picks the best
         self._idle = threading.Event()
         self._idle.set()
@@ -51,8 +49,8 @@ class Checkpoints:
         for name in self._roles.keys() & checkpoint.roles.keys():
             checkpoint.load_into(name, self._states[name])
             self._roles[name].restore(checkpoint.roles[name]["values"])
-        self.step = self._saved_step = checkpoint.step
-        self._states = {name: role.state() for name, role in self._roles.items()}
+        self._mark(checkpoint.step)
+        self._started_step = checkpoint.step
 
     def recall(self, history: Mapping[int, Mapping[str, float]]) -> None:
         """Take note of the steps that were logged before a restart."""
@@ -66,10 +64,8 @@ class Checkpoints:
                 self._idle.wait()
         self.wait()
         with self.interrupts.held():
-            self._is_torn = True
             yield
-            self._states = {name: role.state() for name, role in self._roles.items()}
-            self.step, self._is_torn = step, False
+            self._mark(step)
 
     def offer(self, values: Mapping[str, float]) -> None:
         """Start saving the last step if it is due, or if these, its metrics, make it the best so far."""
@@ -79,20 +75,20 @@ class Checkpoints:
             self._scores[self.step] = values[best]
         elif best and (names := [name for name in values if name.startswith("val-core/")]):
             raise UserError(f"checkpoint.best is {best}, which validation did not log. It logged {', '.join(names)}.")
-        if self.step == self._saved_step:
+        if self.step == self._started_step:
             self._prune()  # an earlier run may have been killed before it could
         elif is_best or (every and self.step % every == 0):
             self._start()
 
     def finish(self) -> None:
         """A run that has checkpoints ends with one, so that the same command does not take it up again."""
-        if self._settings.every or self._saved_step:
+        if self._settings.every or self._started_step:
             self.save_now()
 
     def save_now(self) -> None:
-        """Save the last finished step, unless it is saved already or an update that failed has spoilt it."""
+        """Save the last finished step, unless it is saved already, or the next has made only some of its updates."""
         self.wait()
-        if self.step > self._saved_step and not self._is_torn:
+        if self.step > self._started_step and self._num_updates == self._count_updates():
             self._start()
             self.wait()
 
@@ -102,13 +98,21 @@ class Checkpoints:
         if failure:
             raise failure
 
+    def _mark(self, step: int) -> None:
+        """Note that this step is the last finished one, and what the roles hold after it."""
+        self._states = {name: role.state() for name, role in self._roles.items()}
+        self.step, self._num_updates = step, self._count_updates()
+
+    def _count_updates(self) -> int:
+        return sum(learner.num_updates for learner in self._learners.values())
+
     def _start(self) -> None:
         weights = [tensor for name in self._learners for tensor in self._states[name].tensors["model"].values()]
         largest = torch.nn.utils.get_total_norm([w for w in weights if w.is_floating_point()], torch.inf)
         if not largest.isfinite():
             raise RunError(f"The weights are not finite after step {self.step}, and were not saved. Lower the rate.")
         with self.interrupts.held():
-            self._saved_step = self.step
+            self._started_step = self.step
             self._idle.clear()
             threading.Thread(target=self._save, args=(self.step,), name="covey-checkpoint", daemon=True).start()
 
@@ -136,9 +140,13 @@ class Checkpoints:
         if self._recipe.validation.only:
             return
         steps = self._shelf.steps()
-        best = max((step for step in steps if step in self._scores), key=self._scores.__getitem__, default=None)
-        if best is not None:
+        scored = [step for step in steps if step in self._scores]
+        # A run that is resumed without the setting must not delete what an earlier one kept.
+        best = max(scored, key=self._scores.__getitem__, default=self._shelf.pointed_at(BEST))
+        if best in steps:
             self._shelf.point(BEST, best)
+        else:
+            (self._shelf.folder / BEST).unlink(missing_ok=True)
         for step in steps[: -self._settings.keep] if self._settings.keep else ():
             if step != best:
                 self._shelf.delete(step)

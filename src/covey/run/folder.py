@@ -14,6 +14,8 @@ from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any, Self, TextIO
 
+from safetensors import SafetensorError
+
 from covey.errors import RunError, UserError
 from covey.recipe import Recipe
 from covey.recipe.loading import to_yaml
@@ -25,8 +27,8 @@ logger = logging.getLogger(__name__)
 
 History = dict[int, dict[str, float]]
 
-_MODELS = ("model", "model-unfinished")
-_RESULTS = ("metrics.jsonl", "samples", "validation", *_MODELS)
+_MODELS, _DUMPS = ("model", "model-unfinished"), ("samples", "validation")
+_RESULTS = ("metrics.jsonl", *_DUMPS, *_MODELS)
 _LOCK = ".lock"
 
 
@@ -41,13 +43,17 @@ def check_usable(recipe: Recipe, checkpoint: Path | None) -> None:
     is_ours = settings.is_file() and b"\nversions:\n" in settings.read_bytes()
     if settings.exists() and not is_ours:
         taken.append(settings.name)
-    elif recipe.validation.only or _is_within(checkpoint, path):
+    elif recipe.validation.only:
         return
-    if taken and not (is_ours and (recipe.run.reuse_dir or recipe.checkpoint.every)):
+    goes_on = is_ours and (recipe.run.reuse_dir or recipe.checkpoint.every)
+    if taken and not goes_on and not (_is_within(checkpoint, path) and settings.name not in taken):
         reuse = ", or run.reuse_dir=true to move these aside" if is_ours else ""
         raise UserError(
             f"The run folder {path} already holds {', '.join(taken)}. Set run.dir to another folder{reuse}."
         )
+    for source in filter(None, (recipe.model.path, recipe.critic.path, recipe.lora.adapter)):
+        if any(Path(source).expanduser().resolve().is_relative_to((path / name).resolve()) for name in taken):
+            raise UserError(f"This run starts from {source}, which it would move or replace. Set run.dir to another.")
 
 
 class RunFolder:
@@ -136,13 +142,14 @@ class RunFolder:
         logger.info(f"Saved the model to {path}.")
 
     def _rewind(self, step: int) -> History:
-        if later := [self.shelf.path(other).name for other in self.shelf.steps() if other > step]:
-            self.shelf.point(LATEST, step)
-            self._set_aside([*later, *_MODELS], copied=["metrics.jsonl"])
         self.shelf.point(LATEST, step)
-        for dump in (*self.path.glob("samples/*.jsonl"), *self.path.glob("validation/*.jsonl")):
-            if dump.stem.isdecimal() and int(dump.stem) > step:
-                dump.unlink()
+        dumps = [path for kind in _DUMPS for path in self.path.glob(f"{kind}/*.jsonl")]
+        dumps = [path for path in dumps if path.stem.isdecimal() and int(path.stem) > step]
+        if later := [self.shelf.path(other).name for other in self.shelf.steps() if other > step]:
+            names = [str(path.relative_to(self.path)) for path in dumps]
+            self._set_aside([*names, *_MODELS, *later], copied=["metrics.jsonl"])
+        for path in dumps:
+            path.unlink(missing_ok=True)
         history = {logged: values for logged, values in _read_metrics(self._metrics_path) if logged <= step}
         self.rewrite_metrics(history)
         return history
@@ -155,7 +162,8 @@ class RunFolder:
             with suppress(FileNotFoundError):
                 shutil.copy(self.path / name, target)
         for name in names:
-            with suppress(FileNotFoundError):
+            if (self.path / name).exists():
+                (target / name).parent.mkdir(exist_ok=True)
                 (self.path / name).rename(target / name)
         logger.warning(f"{self.path} held results that this run does not go on from. They are now in {target}.")
 
@@ -163,8 +171,8 @@ class RunFolder:
     def _writing(self) -> Iterator[None]:
         try:
             yield
-        except OSError as error:
-            raise RunError(f"Cannot write {error.filename or self.path}: {error.strerror or error}.") from error
+        except (OSError, SafetensorError) as error:
+            raise RunError(f"Cannot write in {self.path}: {error}.") from error
 
 
 def _results(path: Path) -> list[str]:
@@ -173,7 +181,8 @@ def _results(path: Path) -> list[str]:
 
 
 def _is_within(checkpoint: Path | None, folder: Path) -> bool:
-    return checkpoint is not None and checkpoint.absolute().parent.resolve() == folder.resolve()
+    shelf = Shelf(folder)
+    return checkpoint is not None and checkpoint.resolve() in [shelf.path(step).resolve() for step in shelf.steps()]
 
 
 def _lock(file: TextIO, folder: Path) -> None:
@@ -208,7 +217,7 @@ def _remove_if_unused(path: Path) -> None:
 
 def _resolved(recipe: Recipe, path: Path) -> str:
     settings = as_json(recipe)
-    settings["run"]["dir"] = str(path)
+    settings["run"]["dir"], settings["checkpoint"]["resume"] = str(path), "auto"  # running it again goes on from here
     settings["versions"] = {"covey": __version__, "python": platform.python_version()}
     for package in ("torch", "transformers", "tokenizers", "triton", "peft"):
         try:

@@ -25,7 +25,7 @@ _FIXED = {
 def check_not_verls(recipe: Recipe) -> None:
     shelf = Shelf(Path(recipe.run.dir or "").expanduser())
     own = [shelf.path(step) for step in reversed(shelf.steps())] if recipe.run.dir else []
-    for path in filter(is_verls, [Path(recipe.checkpoint.resume).expanduser(), *own]):
+    if path := next(filter(is_verls, [Path(recipe.checkpoint.resume).expanduser(), *own]), None):
         raise UserError(
             f"{path} was written by verl. covey cannot resume it, and will not write beside it. To carry on from its "
             f"weights, with a new optimiser and step count, run\n  covey export {shlex.quote(str(path))} OUT --merge\n"
@@ -44,6 +44,10 @@ def find_start(recipe: Recipe) -> tuple[Recipe, Checkpoint | None]:
         path = Shelf(Path(recipe.run.dir).expanduser()).latest() if wish == "auto" else path
         check_usable(recipe, path)
     if path is None:
+        if recipe.validation.only and recipe.run.dir and (model := Path(recipe.run.dir, "model")).expanduser().exists():
+            logger.warning(
+                f"There is no checkpoint, so this validates model.path. For the trained model, give {model}."
+            )
         return recipe, None
 
     checkpoint = Checkpoint.open(path)

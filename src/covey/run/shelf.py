@@ -52,6 +52,9 @@ class Shelf:
         _next(pointer).replace(pointer)
         sync(self.folder)
 
+    def pointed_at(self, name: str) -> int:
+        return _read_step(self.folder / name)
+
     def point(self, name: str, step: int) -> None:
         _next(self.folder / name).write_text(str(step))
         _next(self.folder / name).replace(self.folder / name)

@@ -30,6 +30,10 @@ class Critic:
     def needs(self) -> frozenset[Column]:
         return self._loss.needs
 
+    @property
+    def num_updates(self) -> int:
+        return self.optimizer.num_updates
+
     def annotate(self, groups: TextGroups) -> list[Group[TextSample]]:
         return self.model.annotate(groups, Column.VALUE)
 

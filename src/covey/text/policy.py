@@ -1,6 +1,6 @@
 """The roles that score tokens with a language model: the policy that learns, and the reference that does not."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -43,32 +43,30 @@ class Policy:
     def needs(self) -> frozenset[Column]:
         return self._loss.needs - {Column.OLD_LOGPROB}
 
+    @property
+    def num_updates(self) -> int:
+        return self.optimizer.num_updates
+
     def annotate(self, groups: TextGroups) -> list[Group[TextSample]]:
         return self.model.annotate(groups, Column.OLD_LOGPROB, Column.ENTROPY)
 
     def update(self, minibatches: Sequence[TextGroups], step: int) -> Metrics:
         minibatches, lr = list(filter(has_tokens, minibatches)), self._schedule(step)
         metrics: list[Metrics] = []
-        # A group comes again in each pass, perhaps in another mini-batch, and keeps what was found out about it.
-        known = {group.draw.index: group for groups in minibatches for group in groups}
-
-        def latest(groups: TextGroups) -> TextGroups:
-            return [known[group.draw.index] for group in groups]
-
-        def remember(groups: TextGroups) -> None:
-            known.update((group.draw.index, group) for group in groups)
-
-        if Column.OLD_LOGPROB in self._loss.needs and minibatches:
+        # A group comes again in each pass, perhaps in another mini-batch, and keeps its old log-probabilities.
+        known = _by_draw(group for groups in minibatches for group in groups)
+        # The first mini-batch meets the step's own weights, so its update's forward pass is its old pass too.
+        first = _by_draw(minibatches[0] if minibatches else ())
+        if Column.OLD_LOGPROB in self._loss.needs:
             with timed("old_log_prob", metrics):
-                # The first mini-batch meets the step's own weights, so its update's forward pass is its old pass too.
-                first = {group.draw.index for group in minibatches[0]}
                 for groups in minibatches[1:]:
-                    remember(self.annotate([group for group in latest(groups) if group.draw.index not in first]))
+                    known |= _by_draw(self.annotate([known[draw] for draw in _by_draw(groups) if draw not in first]))
         with timed("update_actor", metrics):
             for index, groups in enumerate(minibatches):
-                seen = self._update(latest(groups), lr, metrics)
-                if seen and not index and not all(Column.OLD_LOGPROB in group.columns for group in groups):
-                    remember(with_outputs(groups, seen, Column.OLD_LOGPROB, Column.ENTROPY))
+                groups = [known[draw] for draw in _by_draw(groups)]
+                seen = self._update(groups, lr, metrics)
+                if index == 0 and seen and not _have_old(groups):
+                    known |= _by_draw(with_outputs(groups, seen, Column.OLD_LOGPROB, Column.ENTROPY))
         self._version = step
         constants = {
             "actor/lr": Stat(lr),
@@ -108,8 +106,7 @@ class Policy:
             logprob, entropy = outputs
             return self._loss(logprob, entropy, {Column.OLD_LOGPROB: logprob.detach(), **columns}, counts)
 
-        has_old = all(Column.OLD_LOGPROB in group.columns for group in groups)
-        needs = self._loss.needs if has_old else self.needs
+        needs = self._loss.needs if _have_old(groups) else self.needs
         seen, found = self.model.descend(groups, needs, loss_of, self.optimizer, lr)
         metrics.append(prefixed("actor/", found))
         return seen
@@ -121,6 +118,14 @@ class Policy:
         num_tokens = sum(len(sample) for groups in minibatches for group in groups for sample in group.samples)
         num_weights = sum(parameter.numel() for parameter in self.model.model.parameters())
         return {"perf/mfu/actor": Stat(6 * num_weights * num_tokens / seconds / peak)}
+
+
+def _by_draw(groups: Iterable[Group[TextSample]]) -> dict[int, Group[TextSample]]:
+    return {group.draw.index: group for group in groups}
+
+
+def _have_old(groups: TextGroups) -> bool:
+    return all(Column.OLD_LOGPROB in group.columns for group in groups)
 
 
 def starting_metrics(groups: TextGroups) -> Metrics:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from torch import Tensor
+from transformers.dynamic_module_utils import custom_object_save
 
 from covey.text.models import CausalModel
 from covey.text.tokenizer import Tokenizer
@@ -33,7 +34,11 @@ class ModelFiles:
     def describe(self, folder: Path) -> None:
         """Write what turns a checkpoint's tensors back into a model."""
         description = folder / DESCRIPTION
-        copy.deepcopy(self.model.config).save_pretrained(description)
+        config = copy.deepcopy(self.model.config)
+        description.mkdir(parents=True, exist_ok=True)
+        if self.model.is_remote_code():
+            custom_object_save(self.model, description, config)
+        config.save_pretrained(description)
         self.model.generation_config.to_json_file(description / "generation_config.json")
         self.tokenizer.save(description)
         if self.save_weights and (self.is_adapter or self.in_checkpoints):

@@ -7,22 +7,35 @@ import transformers
 from torch import Tensor, nn
 
 from covey import devices
+from covey.errors import UserError
 from covey.text.models import CausalModel, Config, Source, from_files
 from covey.text.packed import Packed
 from covey.text.padded import Padded
 from covey.text.samples import TextSample
 
-HEAD = "score"  # as in Transformers' token classifiers, so that the weights load as one
+HEAD = "score"  # as in most of Transformers' classifiers
 
 
 def stored_head(source: Source, config: Config) -> dict[str, Tensor]:
     """The weights of the value head in a critic's or a reward model's files. A language model's have none."""
-    is_classifier = any(name.endswith("Classification") for name in config.architectures or ())
-    if not (is_classifier and config.num_labels == 1):
+    architecture = next(iter(config.architectures or ()), "")
+    kinds = {
+        "ForTokenClassification": transformers.AutoModelForTokenClassification,
+        "ForSequenceClassification": transformers.AutoModelForSequenceClassification,
+    }
+    kind = next((kind for ending, kind in kinds.items() if architecture.endswith(ending)), None)
+    if kind is None or config.num_labels != 1:
         return {}
-    classifier, missing = from_files(transformers.AutoModelForTokenClassification, source, torch.float32)
-    heads = {name: weight for name, weight in classifier.named_parameters() if name.startswith(f"{HEAD}.")}
-    return {name.partition(".")[2]: weight.detach() for name, weight in heads.items() if name not in missing}
+    classifier, missing = from_files(kind, source, torch.float32)
+    name = head_name(classifier)
+    if name is None or f"{name}.weight" in missing:
+        raise UserError(f"{source.path} is a classifier, but its head is not one matrix. Set critic.path to another.")
+    weights = classifier.get_submodule(name).named_parameters()
+    return {part: weight.detach() for part, weight in weights if f"{name}.{part}" not in missing}
+
+
+def head_name(classifier: nn.Module) -> str | None:
+    return next((name for name in (HEAD, "classifier") if isinstance(getattr(classifier, name, None), nn.Linear)), None)
 
 
 def with_value_head(model: CausalModel, stored: dict[str, Tensor], seed: int) -> dict[str, Tensor]:

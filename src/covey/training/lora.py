@@ -4,6 +4,7 @@ The adapter is never merged while training: in bf16, merging a small delta disto
 that. The sampler runs the same layers on the same storage.
 """
 
+import logging
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -18,6 +19,8 @@ from covey.errors import UserError
 from covey.recipe.settings import LoraSettings
 from covey.training.weights import load_into, trained_parameters
 
+logger = logging.getLogger(__name__)
+
 PREFIX = "base_model.model."  # of every name in an adapter's file
 
 
@@ -26,7 +29,7 @@ def attach(model: nn.Module, settings: LoraSettings) -> None:
     extras.require("peft", "lora", "LoRA")
     import peft
 
-    config = _config(settings)
+    config = _config(settings, model)
     try:
         peft.inject_adapter_in_model(config, model).eval()
     except (ValueError, re.error) as error:
@@ -34,7 +37,7 @@ def attach(model: nn.Module, settings: LoraSettings) -> None:
         raise UserError(f"Cannot attach the adapter: {str(error)[:400]} Check {source}.") from None
 
 
-def add_adapter(model: nn.Module, settings: LoraSettings, seed: int) -> dict[str, Tensor]:
+def add_adapter(model: Any, settings: LoraSettings, seed: int) -> dict[str, Tensor]:
     """Attach a new or a stored adapter. Returns its weights in fp32, by name."""
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
@@ -43,14 +46,27 @@ def add_adapter(model: nn.Module, settings: LoraSettings, seed: int) -> dict[str
     if settings.adapter:
         _fill(_by_stored_name(model, masters), _read_weights(settings.adapter), settings.adapter)
         load_into(trained_parameters(model), masters.items())
+    if not model.peft_config["default"].target_parameters:
+        if _has_experts(model) and settings.targets == "all-linear" and not settings.adapter:
+            logger.warning("The adapter leaves out this model's experts, whose fused weights are not linear layers.")
+    elif model.dtype != torch.float32:
+        logger.warning(
+            "PEFT adapts fused experts by adding to their weights, and in bf16 that rounds small changes away. "
+            "Leave the experts out of lora.targets, or set system.dtype=float32."
+        )
     return masters
 
 
-def merge(model: nn.Module, config: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> nn.Module:
+def merge(model: Any, config: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> nn.Module:
     """The model with a stored adapter added to its weights."""
     import peft
 
     adapted = peft.get_peft_model(model, peft.LoraConfig.from_peft_type(**{**config, "inference_mode": False}))
+    head, embeddings = model.get_output_embeddings(), model.get_input_embeddings()
+    if head.weight is embeddings.weight and any(hasattr(module, "base_layer") for module in (head, embeddings)):
+        # Each has its own adapter, or none, so they can no longer be one matrix.
+        getattr(head, "base_layer", head).weight = nn.Parameter(head.weight.detach().clone(), requires_grad=False)
+        model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
     places = {name: parameter.detach() for name, parameter in trained_parameters(model).items()}
     _fill(_by_stored_name(model, places), tensors, "in this checkpoint")
     return adapted.merge_and_unload()
@@ -64,12 +80,17 @@ def save(model: Any, masters: Mapping[str, Tensor], base: str, folder: Path) -> 
     safetensors.torch.save_file(tensors, folder / "adapter_model.safetensors", {"format": "pt"})
 
 
-def _config(settings: LoraSettings) -> Any:
+def _config(settings: LoraSettings, model: Any) -> Any:
     import peft
 
     if not settings.adapter:
         alpha = int(settings.alpha) if settings.alpha.is_integer() else settings.alpha
         targets = {"target_modules": settings.targets, "exclude_modules": settings.exclude}
+        if settings.targets == "all-linear" and _has_experts(model):  # or PEFT would take their fused weights too
+            linear = (name for name, module in model.named_modules() if isinstance(module, nn.Linear))
+            targets["target_modules"] = [
+                n for n in linear if model.get_submodule(n) is not model.get_output_embeddings()
+            ]
         return peft.LoraConfig(task_type="CAUSAL_LM", r=settings.rank, lora_alpha=alpha, **targets)
     try:
         config = peft.PeftConfig.from_pretrained(_location(settings.adapter))
@@ -106,12 +127,16 @@ def _read_weights(path: str) -> dict[str, Tensor]:
 def _fill(into: Mapping[str, Tensor], stored: Mapping[str, Tensor], path: str) -> None:
     """PEFT's own loader passes over tensors that have no place, and so can attach an adapter to nothing."""
     # PEFT stores an adapted embedding's own weights too. The model's are used.
-    stored = {name: tensor for name, tensor in stored.items() if ".base_layer." not in name}
+    stored = {name: tensor for name, tensor in stored.items() if ".base_layer." not in name or ".lora_" in name}
     for name in sorted(stored.keys() | into.keys()):
         if name not in stored or name not in into or stored[name].shape != into[name].shape:
             problem = "has no tensor" if name not in stored else "has no place in this model for its tensor"
             raise UserError(f"The adapter {path} {problem} {name}. Set model.path to the model that it was made for.")
         into[name].copy_(stored[name])
+
+
+def _has_experts(model: nn.Module) -> bool:
+    return any(parameter.ndim == 3 and "experts" in name for name, parameter in model.named_parameters())
 
 
 def _location(path: str) -> str:

@@ -48,6 +48,7 @@ class Optimizer:
         self.state = {name: ParameterState.start(masters[name]) for name in parameters}
         self._with_gradient: set[str] = set()
         self._skipped_in_a_row = 0
+        self.num_updates = 0  # begun in this process
         for name, parameter in parameters.items():
             parameter.register_post_accumulate_grad_hook(partial(_collect, name, self.state[name], self._with_gradient))
 
@@ -61,6 +62,7 @@ class Optimizer:
         grads = [self.state[name].grad for name in names]
         norm = torch.nn.utils.get_total_norm(grads).item()
         if math.isfinite(norm):
+            self.num_updates += 1
             self._apply(names, norm, lr)
         torch._foreach_zero_(grads)
         self._with_gradient.clear()
