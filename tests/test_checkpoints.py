@@ -200,6 +200,7 @@ def test_a_resume_that_makes_no_sense_is_refused_and_changes_nothing(recipe, sav
         "train.steps=1": "past the end of this run",
         f"model.path={tmp_path / 'other'}": r"trained from other weights than those in model\.path",
         "checkpoint.resume=never": r"already holds global_step_1.*run\.reuse_dir=true",
+        f"checkpoint.resume={saved}/global_step_9": "no checkpoint there. There are .*global_step_2",
         "checkpoint.resume=yes": "should be auto, never, or a global_step",
     }.items():
         with pytest.raises(covey.UserError, match=message):
@@ -245,7 +246,11 @@ def test_a_finished_run_is_not_trained_again(recipe, saved):
     assert outcome(covey.train(saved / "recipe.yaml")) == expected
 
 
-def test_validating_an_old_checkpoint_leaves_its_run_alone(recipe, saved):
+def test_validating_an_old_checkpoint_leaves_its_run_alone(recipe, tmp_path, monkeypatch):
+    monkeypatch.setenv("VERL_FILE_LOGGER_ROOT", str(tmp_path / "run" / "logs"))
+    recipe["run"]["trackers"] = "file"
+    saved = covey.train(recipe, ["checkpoint.every=1"])
+    recipe["train"]["prompts_per_step"] = 1024
     before = snapshot(saved)
     overrides = [f"data.val_files={recipe['data']['train_files']}", "validation.only=true", "checkpoint.keep=1"]
     run = covey.train(recipe, [*overrides, f"checkpoint.resume={saved / 'global_step_1'}"])

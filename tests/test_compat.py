@@ -95,6 +95,14 @@ def test_values_are_read_as_hydra_reads_them(monkeypatch, text, value):
             "reward.overlong_tokens",
             9,
         ),
+        (
+            "reward_model.reward_manager=dapo reward_model.overlong_buffer={enable:true,len:9}",
+            "reward.overlong_tokens",
+            9,
+        ),
+        (f"{ROLLOUT}.max_model_len=${{{ACTOR}.ppo_max_token_len_per_gpu}}", "sampling.max_length", 16384),
+        (f"{MODEL}.path=x +actor_rollout_ref.ref.model.path=x", "model.path", "x"),
+        ("algorithm.adv_estimator=grpo critic.model.lora_rank=8", "critic.enabled", None),
         # Settings that depend on several keys.
         ("data.truncation=left", "data.overlong", "left"),
         ("data.truncation=left data.filter_overlong_prompts=True", "data.overlong", "drop"),
@@ -153,6 +161,10 @@ def test_a_key_reaches_its_setting(arguments, name, value):
         (f"+{ROLLOUT}.multi_turn.tool_config_pth=a", "multi_turn.tool_config_path?"),
         ("actor.optim.lr=1", f"Did you mean {ACTOR}.optim.lr?"),
         ("~trainer.sav_freq", "Did you mean trainer.save_freq?"),
+        ("trainer.project_name=${data.train_batch_size} data.train_batch=4", "Did you mean data.train_batch_size?"),
+        ("reward.reward_model_enable=True", "Did you mean reward.reward_model.enable?"),
+        ("+trainer.seed=1", "Did you mean data.seed?"),
+        ("+reward_model.reward_kwargs.foo=1", "There is no key"),
         ("+zzz=1", "+covey.KEY=VALUE"),
         ("+covey.sampling.m=1", "There is no setting sampling.m"),
         ("data=3", "is a section"),
@@ -163,6 +175,8 @@ def test_a_key_reaches_its_setting(arguments, name, value):
         ("reward_model.enable=True", "a reward model"),
         ("distillation.enabled=True", "distillation"),
         ("data.custom_cls.path=a.py", "a user's own class"),
+        ("critic.model.lora_rank=8", "LoRA on the critic"),
+        (f"+{ROLLOUT}.engine_kwargs.vllm.quantization=fp8", "quantisation"),
         ("algorithm.use_pf_ppo=True", "PF-PPO"),
         ("--config-name=ppo_megatron_trainer", "another training engine"),
         (f"{ACTOR}.megatron.tensor_model_parallel_size=2", "another training engine"),
@@ -181,6 +195,7 @@ def test_a_key_reaches_its_setting(arguments, name, value):
         ("data.train_files", "Write key=value"),
         ("data.train_files=a,b", "is a sweep"),
         ("--multirun", "unrecognized arguments"),
+        ("--config-path=cgf --config-name=ppo_trainer", "There is no config ppo_trainer.yaml in cgf"),
         ("--config-name=mine", "There is no config mine.yaml"),
         ("trainer.project_name=${nowhere}", "Cannot work out the value of trainer.project_name"),
         ("trainer.save_freq=often", "trainer.save_freq is 'often', but should be a number"),
@@ -236,13 +251,34 @@ def test_a_config_file_comes_between_the_defaults_and_the_overrides(tmp_path, mo
     assert translate("--config-path=./config", "--config-name=ppo_trainer.yaml").recipe == translate().recipe
 
 
+def test_the_users_own_groups_and_base_config_are_composed_as_hydra_does(tmp_path):
+    files = {
+        "mine": "defaults:\n  - ppo_trainer\n  - actor@actor_rollout_ref.actor: dp_actor"
+        "\n  - ref@actor_rollout_ref.ref: dp_ref"
+        "\n  - sub/base\n  - override hydra/job_logging: disabled\n  - _self_\ndata: {image_key: images}",
+        "ppo_trainer": "trainer: {save_freq: 5, project_name: '${hydra:runtime.cwd}'}",
+        "actor/dp_actor": "optim: {lr: 3e-4}",
+        "sub/base": "# @package _global_\ntrainer: {test_freq: 7}",
+    }
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / f"{name}.yaml").write_text(text)
+    recipe = translate(f"--config-path={tmp_path}", "--config-name=mine").recipe
+    assert (recipe.checkpoint.every, recipe.optimizer.lr, recipe.validation.every) == (5, 3e-4, 7)
+    assert recipe.run.project == str(Path.cwd())
+
+
+def test_the_workers_environment_is_kept_for_the_launcher():
+    assert translate("+ray_kwargs.ray_init.runtime_env.env_vars.JUDGE=7").environment == {"JUDGE": "7"}
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [
         ("data: [", "Cannot read"),
-        ("- a", "should hold sections"),
+        ("- a", "Cannot read"),
         ("", "should hold sections"),
-        ("defaults: [other]", "`defaults` lists other"),
+        ("defaults: [other]", "needs other.yaml"),
         ("defaults: [ppo_megatron_trainer]", "another training engine"),
         ("data: {shufle: false}", "Did you mean data.shuffle"),
         ("a: !!python/object/apply:os.getpid []", "Cannot read"),

@@ -162,6 +162,16 @@ def test_verls_run_is_never_overwritten_and_the_message_says_how_to_carry_on(rec
         torch.testing.assert_close(adapted(IDS).logits, stored(IDS).logits)
 
 
+def test_the_merger_may_write_into_the_checkpoints_own_description(recipe):
+    run = covey.train(recipe, ["checkpoint.every=2"])
+    actor = run / "global_step_2" / "actor"
+    merge_model(["merge", f"--local_dir={actor}", f"--target_dir={actor / 'huggingface'}"])
+    assert torch.equal(
+        load(actor / "huggingface").lm_head.weight.bfloat16(), load(run / "model").lm_head.weight.bfloat16()
+    )
+    assert list(tiny.read_metrics(covey.train(recipe, ["train.steps=3"]))) == [1, 2, 3]
+
+
 def test_export_names_what_is_wrong_and_leaves_nothing_behind(recipe, tmp_path):
     run = covey.train(recipe, ["checkpoint.every=2"])
     (shard,) = run.glob("global_step_2/actor/model/*.safetensors")

@@ -74,7 +74,11 @@ def _run(preparation: assemble.Preparation, start: Checkpoint | None, folder: Ru
         with interrupts.held():
             history = folder.begin(recipe, start.path if start else None, checkpoints.step)
         checkpoints.recall(history)
-        trackers = Trackers(recipe.run, folder.path, as_json(recipe), folder.run_id(), history)
+        # Under the run's own name, a look at one of its checkpoints would replace its curves.
+        name = f"{recipe.run.name}-validation" if recipe.validation.only else recipe.run.name
+        trackers = Trackers(
+            recipe.run.model_copy(update={"name": name}), folder.path, as_json(recipe), folder.run_id(), history
+        )
         stack.push(lambda kind, *_: trackers.close(succeeded=kind is None))
         try:
             with console.bar("steps", len(plan.steps_after(checkpoints.step))) as on_step:

@@ -44,7 +44,7 @@ def export(
 ) -> str:
     """`source` is a run folder, a checkpoint, or a role's folder in one. Returns a line that says what was done."""
     role = _find_role(source)
-    with _new_folder(out) as folder:
+    with _new_folder(out, may_join=out.resolve() == (role / DESCRIPTION).resolve()) as folder:
         stored = _read_ours(role) if (role.parent / MANIFEST).exists() else _read_verls(role)
         if stored.adapter is None or form != "alone":
             model = _build(stored, trust_remote_code)
@@ -181,16 +181,23 @@ def _read_json(path: Path) -> dict[str, Any]:
 
 
 @contextmanager
-def _new_folder(out: Path) -> Iterator[Path]:
-    """It gets its name only when it is whole."""
-    if out.exists() and (not out.is_dir() or any(out.iterdir())):
-        raise UserError(f"{out} exists, and is not an empty folder. Choose another, or remove it.")
+def _new_folder(out: Path, may_join: bool) -> Iterator[Path]:
+    """It gets its name only when it is whole. Or it joins a checkpoint's own description, whose files all stay."""
+    if may_join and (any(out.glob("*.safetensors")) or (out / ADAPTER).exists()):
+        raise UserError(f"{out} holds the weights already.")
+    if not may_join and out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise UserError(f"{out} exists, and is not an empty folder. Choose another.")
     partial = out.resolve().with_name(f".{out.resolve().name}.partial")
     try:
         shutil.rmtree(partial, ignore_errors=True)
         partial.mkdir(parents=True)
         yield partial
-        partial.rename(out.resolve())
+        if not may_join:
+            partial.rename(out.resolve())
+            return
+        for path in list(partial.iterdir()):
+            if not (out / path.name).exists():
+                path.rename(out / path.name)
     except (OSError, safetensors.SafetensorError) as error:
         raise UserError(f"Cannot write {out}: {error}.") from None
     finally:

@@ -25,6 +25,7 @@ def train(module: str, arguments: Sequence[str]) -> None:
         sys.exit(0 if arguments else 2)
     with exit_status():
         translation = compat.translate(module, arguments)
+        os.environ.update(translation.environment)
 
         from covey import commands
 

@@ -1,41 +1,31 @@
-"""Hydra's command line and config files -> the keys that the user gave, with their values."""
+"""Hydra's command line -> the keys that the user gave, with their values."""
 
 import argparse
 import copy
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
-import yaml
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override
 from hydra.errors import HydraException
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from covey.compat.config_files import MissingConfigError, read_config
 from covey.errors import UserError
 
 Key = tuple[str, ...]  # not dotted text, since a map's own keys may hold dots
-
-MOST_NESTED_FILES = 16
-
-if not OmegaConf.has_resolver("now"):  # Hydra's own, which it registers only when it runs a program
-    OmegaConf.register_new_resolver("now", time.strftime, use_cache=True)
-
-
-class MissingConfigError(UserError):
-    """It has the command without that file, which may say more about why covey cannot run it."""
-
-    def __init__(self, message: str, command: "Command") -> None:
-        super().__init__(message)
-        self.command = command
 
 
 class Command:
     """Interpolations are resolved only for the values that are read, and after all overrides."""
 
     def __init__(self, given: Mapping[Key, Any], defaults: Mapping[str, Any]) -> None:
+        # Hydra's own, which work only while it runs a program.
+        OmegaConf.register_new_resolver("now", lambda pattern: time.strftime(pattern), use_cache=True, replace=True)
+        OmegaConf.register_new_resolver("hydra", lambda key: {"runtime.cwd": str(Path.cwd())}[key], replace=True)
         self.given = {".".join(key): value for key, value in given.items()}  # as written
         self._tree = OmegaConf.create(_nested({**{_split(key): value for key, value in defaults.items()}, **given}))
 
@@ -47,22 +37,30 @@ class Command:
             raise UserError(f"Cannot work out the value of {key}: {str(error).splitlines()[0]}") from None
 
 
-def parse(arguments: Sequence[str], base: str, defaults: Mapping[str, Any], is_set: Callable[[str], bool]) -> Command:
-    """`base` names the program's own config. `is_set` says whether that surely gives a key a value."""
+class Program(NamedTuple):
+    config: str  # the name of its own
+    defaults: Mapping[str, Any]
+    is_set: Callable[[str], bool]  # whether that config surely gives this key a value
+    is_stock: Callable[[str, Any], bool]  # whether this value, in a file, is only a copy of a default that is not read
+    check_features: Callable[[Command], None]
+
+
+def parse(arguments: Sequence[str], program: Program) -> Command:
     flags, overrides = _parse_arguments(arguments)
-    name = (flags.config_name or base).removesuffix(".yaml")
-    path = _find(flags.config_path or flags.config_dir, name)
-    given = _read_config(path, base) if path else {}
-    for override in overrides:
-        _apply(override, given, defaults, is_set)
     try:
-        command = Command(given, defaults)
+        tree, missing = read_config(flags.config_path or flags.config_dir, flags.config_name, program.config), None
+    except MissingConfigError as error:
+        tree, missing = {}, error
+    given = {key: value for key, value in _leaves((), tree) if not program.is_stock(".".join(key), value)}
+    for override in overrides:
+        _apply(override, given, program)
+    try:
+        command = Command(given, program.defaults)
     except OmegaConfBaseException as error:
         raise UserError(f"Cannot read the value of {error.full_key}: {str(error).splitlines()[0]}") from None
-    if path is None and name != base:
-        _refuse_other_engines(name)
-        folder = flags.config_path or flags.config_dir or "the working directory"
-        raise MissingConfigError(f"There is no config {name}.yaml in {folder}. Check --config-path.", command)
+    program.check_features(command)  # which tells the user more than that a file of verl's is not here
+    if missing:
+        raise missing
     return command
 
 
@@ -92,20 +90,18 @@ def _parse_arguments(arguments: Sequence[str]) -> tuple[argparse.Namespace, list
     return found, overrides
 
 
-def _apply(
-    override: Override, given: dict[Key, Any], defaults: Mapping[str, Any], is_set: Callable[[str], bool]
-) -> None:
+def _apply(override: Override, given: dict[Key, Any], program: Program) -> None:
     text, value = override.get_key_element().lstrip("+~"), override.value()
     key = _split(text)
-    held = given.get(key, defaults.get(text))
+    held = given.get(key, program.defaults.get(text))
     if override.is_delete():
         if value is not None and value != held:
             raise UserError(f"Cannot delete {text}={value}, because its value is {held!r}.")
         _assign(given, key, None)  # so that a misspelt key is still found out
-        if text in defaults:
+        if text in program.defaults:
             del given[key]
         return
-    holds_scalar = held is not None and not isinstance(held, list | dict) and (key in given or is_set(text))
+    holds_scalar = held is not None and not isinstance(held, list | dict) and (key in given or program.is_set(text))
     if override.is_add() and holds_scalar:
         raise UserError(f"Cannot add {text}, because it is {held!r} already. Leave out the +, or write ++.")
     _assign(given, key, value)
@@ -146,68 +142,3 @@ def _nested(leaves: Mapping[Key, Any]) -> dict[str, Any]:
         if not (value is None and isinstance(node.get(name), dict)):  # a section set to null keeps its defaults
             node[name] = copy.deepcopy(value)  # a default may be a map, which later keys go into
     return tree
-
-
-def _find(folder: str | None, name: str) -> Path | None:
-    """verl counts a relative folder from its own source. Commands also give it from where they are run."""
-    if folder is None and "/" not in name and name.endswith("_trainer"):
-        return None
-    relative = Path(folder or ".").expanduser() / f"{name}.yaml"
-    candidates = [relative, Path("verl/trainer", relative)]
-    # From verl/trainer/, "../../recipe" is the checkout's own, which is where the command runs.
-    if relative.parts[:2] == ("..", ".."):
-        candidates.insert(0, Path(*relative.parts[2:]))
-    return next((path for path in candidates if path.is_file() and not _is_stock(path)), None)
-
-
-def _is_stock(path: Path) -> bool:
-    """In a checkout of verl, its own top-level configs are there. They hold only its defaults."""
-    in_source = path.resolve().parts[-4:-1] == ("verl", "trainer", "config")
-    return in_source and path.stem.startswith("ppo_") and path.stem.endswith("_trainer")
-
-
-def _read_config(path: Path, base: str, depth: int = 0) -> dict[Key, Any]:
-    if depth > MOST_NESTED_FILES:
-        raise UserError(f"{path} includes itself through `defaults`.")
-    try:
-        tree = OmegaConf.to_container(OmegaConf.load(path))
-    except (OSError, ValueError, yaml.YAMLError, OmegaConfBaseException) as error:
-        raise UserError(f"Cannot read {path} as YAML in UTF-8: {' '.join(str(error).split())}") from None
-    if not (isinstance(tree, dict) and tree):
-        raise UserError(f"{path} should hold sections of settings, such as `data:` and `trainer:`.")
-    entries = tree.pop("defaults", None) or []
-    if not isinstance(entries, list):
-        raise UserError(f"In {path}, `defaults` should be a list, such as [{base}, _self_].")
-    given: dict[Key, Any] = {}
-    for entry in entries if "_self_" in entries else [*entries, "_self_"]:
-        leaves = dict(_leaves((), tree)) if entry == "_self_" else _read_entry(entry, path, base, depth)
-        for key, value in leaves.items():
-            _assign(given, key, value)
-    return given
-
-
-def _read_entry(entry: Any, path: Path, base: str, depth: int) -> dict[Key, Any]:
-    _refuse_other_engines(str(entry))
-    name = entry.removeprefix("/").removesuffix(".yaml") if isinstance(entry, str) else None
-    if name and (other := path.with_name(f"{Path(name).name}.yaml")) != path and name != base and other.is_file():
-        return _read_config(other, base, depth + 1)
-    if name == base or (isinstance(entry, dict) and all(option in _STOCK_OPTIONS for option in entry.values())):
-        return {}
-    raise UserError(f"In {path}, `defaults` lists {entry}. covey knows {base}, _self_, and files in the same folder.")
-
-
-# What verl's own config picks in each of its groups. Together they are the defaults.
-_STOCK_OPTIONS = (
-    *("dp", "dp_actor", "dp_ref", "dp_critic", "dp_reward_model", "dp_reward_loop", "legacy_data", "rollout"),
-    *("hf_model", "reward", "rollout_correction", "distillation", "${model_engine}_actor", "${model_engine}_ref"),
-    "${model_engine}_critic",
-)
-
-
-def _refuse_other_engines(name: str) -> None:
-    for engine in ("megatron", "veomni", "torchtitan"):
-        if engine in name:
-            raise UserError(
-                f"{name} needs another training engine, {engine}, which covey does not have. Leave it out, with its "
-                "keys, to train the same model on covey's own."
-            )

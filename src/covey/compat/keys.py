@@ -1,6 +1,7 @@
 """Classing a command's keys: each is mapped, ignored with a notice, or refused with the reason."""
 
 import difflib
+import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -23,6 +24,7 @@ class Refused(NamedTuple):
     feature: str
     harmless: Collection[Any] = (None, False)  # the values that do not ask for it
     fix: str = ""
+    same_as: str | None = None  # a key whose value is harmless too
 
 
 class Ignored(NamedTuple):
@@ -41,11 +43,15 @@ class KeyTables:
     older: Mapping[str, str]  # an older spelling, and the key that it stands for
     refused: Sequence[Refused]
     ignored: Sequence[Ignored]
+    hints: Mapping[str, str]  # for an unknown key, the one to suggest
 
     def check_features(self, command: Command) -> None:
         needs = defaultdict(list)
         for key in command.given:
-            if (refusal := self._refusal(key)) and (value := command[key]) not in refusal.harmless:
+            refusal = self._refusal(key)
+            if refusal is None or (value := command[key]) in refusal.harmless:
+                continue
+            if not (refusal.same_as and value == command[refusal.same_as]):
                 needs[refusal.feature, refusal.fix].append(f"{key}={value}"[:160])
         lines = [f"{feature} ({keys[0]}). {fix}".strip() for (feature, fix), keys in needs.items()]
         if lines:
@@ -59,8 +65,8 @@ class KeyTables:
                 continue
             if (reason := self._reason_to_ignore(key)) and not self._misspelt(key):
                 by_reason[reason].append(_short(key))
-            elif not any("${" in str(other) and key in str(other) for other in command.given.values()):
-                unknown.append(self._explain_unknown(key))  # unless it is a variable of the user's own
+            elif not self._is_variable(key, command):
+                unknown.append(self._explain_unknown(key))
         if unknown:
             raise UserError("\n".join(unknown))
         for reason, names in by_reason.items():
@@ -75,6 +81,11 @@ class KeyTables:
     def _reason_to_ignore(self, key: str) -> str | None:
         return next((ignored.reason for ignored in self.ignored if _matches(key, ignored.patterns)), None)
 
+    def _is_variable(self, key: str, command: Command) -> bool:
+        """One of the user's own, which another value refers to."""
+        reference = re.compile(rf"\$\{{(oc\.select:)?\s*{re.escape(key)}\s*[,}}]")
+        return any(reference.search(str(value)) for value in command.given.values())
+
     def _misspelt(self, key: str) -> bool:
         """A wildcard must not swallow a slip in the name of a key beside it."""
         section, _, name = key.rpartition(".")
@@ -87,7 +98,11 @@ class KeyTables:
         name = key.rpartition(".")[2]
         endings = ([other for other in self._known if other.endswith(f".{end}")] for end in (key, name))
         same_name = next(filter(None, endings), [])
-        nearest = difflib.get_close_matches(key, same_name or self._known, n=1, cutoff=0 if same_name else 0.7)
+        nearest = (
+            ([self.hints[key]] if key in self.hints else [])
+            or difflib.get_close_matches(key, self._known, n=1, cutoff=0.95)
+            or difflib.get_close_matches(key, same_name or self._known, n=1, cutoff=0 if same_name else 0.7)
+        )
         hint = f"Did you mean {nearest[0]}?" if nearest else "For one of covey's own settings, write +covey.KEY=VALUE."
         return f"There is no key {key}. {hint}"
 

@@ -14,9 +14,11 @@ from covey.compat.ppo_keys import (
     ADDABLE,
     CORRECTION,
     ENGINES,
+    ENVIRONMENT,
     MAPPED,
     MODEL,
     OPTIMIZERS,
+    OTHER_DEFAULTS,
     OVERLONG,
     ROLLOUT,
     TABLES,
@@ -37,6 +39,13 @@ _UNSPECIFIED = {
     f"{ACTOR}.policy_loss.loss_mode": ("clip_cov", "kl_cov", "dppo_tv", "dppo_kl", "dro"),
 }
 _DTYPES = {"fp32": "float32", "float32": "float32", "bf16": "bfloat16", "bfloat16": "bfloat16"}
+_PROGRAM = grammar.Program(
+    "ppo_trainer",
+    {key: mapped.default for key, mapped in MAPPED.items()} | OTHER_DEFAULTS,
+    is_set=lambda key: key in MAPPED and not key.startswith(ADDABLE),
+    is_stock=lambda key, value: key in OTHER_DEFAULTS and value == OTHER_DEFAULTS[key],
+    check_features=TABLES.check_features,
+)
 
 
 @dataclass
@@ -57,13 +66,7 @@ class _Reading:
 
 
 def translate(arguments: Sequence[str]) -> Translation:
-    defaults = {key: mapped.default for key, mapped in MAPPED.items()}
-    try:
-        command = grammar.parse(arguments, "ppo_trainer", defaults, lambda key: not key.startswith(ADDABLE))
-    except grammar.MissingConfigError as error:
-        TABLES.check_features(error.command)
-        raise
-    TABLES.check_features(command)
+    command = grammar.parse(arguments, _PROGRAM)
     ignored = list(TABLES.ignored_keys(command))
 
     values = Values(command, TABLES)
@@ -75,7 +78,10 @@ def translate(arguments: Sequence[str]) -> Translation:
         recipe = load_recipe({name: value for name, value in reading.settings.items() if name not in own} | own)
     except UserError as error:
         raise UserError(in_verls_words(str(error), KEYS)) from None
-    return Translation(recipe, [*reading.notices, *ignored], KEYS)
+    environment = {name: str(value) for name, value in (values[ENVIRONMENT] or {}).items()}
+    if environment:
+        reading.notices.append(f"The launcher sets {', '.join(environment)} in the environment. A recipe does not.")
+    return Translation(recipe, [*reading.notices, *ignored], KEYS, environment)
 
 
 def _flattened(tree: Settings, prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -298,6 +304,8 @@ def _critic(reading: _Reading) -> None:
     settings = reading.settings
     enabled = settings["critic.enabled"]
     if settings["algorithm.advantage"] == "gae" if enabled is None else enabled:
+        if reading.values["critic.model.lora_rank"] or reading.values["critic.model.lora_adapter_path"]:
+            raise UserError("This command needs LoRA on the critic (critic.model.lora_*), which covey does not have.")
         if options := _config_options(reading, "critic.model"):
             settings["critic.config_options"] = options
         if not settings["critic.path"]:

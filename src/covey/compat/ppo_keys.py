@@ -9,6 +9,7 @@ from covey.compat.keys import Ignored, KeyTables, Mapped, Refused, under
 
 ACTOR, ROLLOUT, REF, MODEL = (f"actor_rollout_ref.{name}" for name in ("actor", "rollout", "ref", "model"))
 CORRECTION, OVERLONG = "algorithm.rollout_correction", "reward.reward_kwargs.overlong_buffer_cfg"
+ENVIRONMENT = "ray_kwargs.ray_init.runtime_env.env_vars"
 ENGINES = {"optimizer": f"{ACTOR}.fsdp_config", "critic_optimizer": "critic.fsdp"}
 OPTIMIZERS = {"optimizer": f"{ACTOR}.optim", "critic_optimizer": "critic.optim"}
 
@@ -109,6 +110,8 @@ MAPPED = {
     "critic.model.path": Mapped(None, "critic.path"),
     "critic.model.override_config": Mapped({}, "critic.config_options", None),
     "critic.model.trust_remote_code": Mapped(False, "", None),
+    "critic.model.lora_rank": Mapped(0, "", None),
+    "critic.model.lora_adapter_path": Mapped(None, "", None),
     "critic.cliprange_value": Mapped(0.5, "critic.clip"),
     "critic.ppo_mini_batch_size": Mapped(None, "critic.prompts_per_update"),
     "critic.ppo_epochs": Mapped(None, "critic.passes"),
@@ -169,12 +172,21 @@ MAPPED = {
     "trainer.device": Mapped("cuda", "system.device", None),
     "trainer.n_gpus_per_node": Mapped(8, "", None),
     "trainer.nnodes": Mapped(1, "", None),
+    ENVIRONMENT: Mapped({}, "", None),
+}
+
+# Of keys that are not mapped, but that other values often refer to, or that a copy of verl's whole config holds.
+OTHER_DEFAULTS = {
+    **{f"data.{kind}_key": f"{kind}s" for kind in ("image", "video", "audio")},
+    f"{ACTOR}.ppo_max_token_len_per_gpu": 16384,
+    f"{ROLLOUT}.max_num_batched_tokens": 8192,
+    f"{ROLLOUT}.tensor_model_parallel_size": 2,
 }
 
 # A plain `+` may add these, since one of the two versions lacks them or gives them no value.
 ADDABLE = (
     *("algorithm.filter_groups.", "reward.reward_kwargs.", "critic.fsdp.", f"{ROLLOUT}.seed"),
-    *("critic.optim.betas", "critic.model.trust_remote_code"),
+    *("critic.optim.betas", "critic.model.trust_remote_code", "critic.model.lora_"),
 )
 
 OLDER = {
@@ -186,6 +198,8 @@ OLDER = {
     **{key.replace("algorithm", f"{ACTOR}.policy_loss"): key for key in MAPPED if key.startswith(CORRECTION)},
     **{key.removeprefix("reward."): key for key in MAPPED if key.startswith("reward.custom_reward_function")},
     **{key.replace("reward.", "reward_model.", 1): key for key in MAPPED if key.startswith("reward.reward_kwargs")},
+    **{f"reward_model.overlong_buffer.{name}": f"{OVERLONG}.{name}" for name in ("enable", "len", "penalty_factor")},
+    **{f"reward_model.{name}": f"reward.{name}" for name in ("max_concurrent", "timeout")},
     "reward_model.reward_manager": "reward.reward_manager.name",
 }
 
@@ -239,7 +253,11 @@ REFUSED = [
     ),
     Refused(["trainer.v1.trainer_mode"], "asynchronous training", [None, "sync"]),
     Refused(
-        [*under(ROLLOUT, "quantization quantization.linear quantization.moe quantization_config_file"), "*.qat.enable"],
+        [
+            *under(ROLLOUT, "quantization quantization.linear quantization.moe quantization_config_file"),
+            "*.qat.enable",
+            f"{ROLLOUT}.engine_kwargs.*.quantization",
+        ],
         "quantisation",
     ),
     Refused(under(_OPTIMS, "optimizer"), "an optimiser other than AdamW", ["AdamW"]),
@@ -250,13 +268,14 @@ REFUSED = [
         "Megatron's LoRA",
         fix=f"Use {MODEL}.lora_rank and lora_adapter_path.",
     ),
-    Refused(under("critic.model", "lora_rank lora_adapter_path lora.rank"), "LoRA on the critic"),
+    Refused(["critic.model.lora.rank"], "LoRA on the critic"),
     Refused(["critic.loss_scale_factor"], "a loss scale for the critic alone", fix=f"Use {ACTOR}.loss_scale_factor."),
-    Refused([f"{REF}.model.path"], "a reference other than the starting model"),
+    Refused([f"{REF}.model.path"], "a reference other than the starting model", same_as=f"{MODEL}.path"),
     Refused(
         under(_MODELS, "hf_config_path"),
         "a config from another folder",
         fix=f"Change its fields with +{MODEL}.override_config.NAME=VALUE.",
+        same_as=f"{MODEL}.path",
     ),
     Refused(under(_MODELS, "mtp.enable mtp.enable_train"), "multi-token prediction"),
     Refused(["algorithm.use_pf_ppo"], "resampling by reward (PF-PPO)"),
@@ -266,7 +285,11 @@ REFUSED = [
     Refused(under(f"{ACTOR} {REF}", "router_replay.mode"), "replaying the choice of experts", [None, "disabled"]),
     Refused([f"{ROLLOUT}.skip_rollout", f"{ROLLOUT}.skip.enable", "skip.*.enable"], "training on cached samples"),
     Refused(["reward.preset"], "a reward preset"),
-    Refused(["reward.max_rpm", "reward.max_tpm"], "a rate limit on scoring", fix="Limit the rate in your function."),
+    Refused(
+        under("reward reward_model", "max_rpm max_tpm"),
+        "a rate limit on scoring",
+        fix="Limit the rate in your function.",
+    ),
     Refused(["data.reward_fn_key"], "another column to pick the scorer", ["data_source"], "Name it data_source."),
 ]
 
@@ -290,6 +313,10 @@ _ENGINE_NAMES = """
     enable_sleep_mode load_format layered_summon multi_stage_wake_up update_weights_bucket_megabytes scheduling_policy
     ray_actor_max_concurrency external_kv_cache_invalidation skip_tokenizer_init full_determinism router_config_path
     agent.num_workers checkpoint_engine.* engine_kwargs.* disaggregation.* mtp mtp.*
+"""
+_REWARD_MODEL_NAMES = """
+    model.* rollout.* sandbox_fusion.* model_path strategy max_length micro_batch_size micro_batch_size_per_gpu nnodes
+    n_gpus_per_node enable_resource_pool reward_loop_class_name
 """
 
 IGNORED = [
@@ -322,7 +349,11 @@ IGNORED = [
     Ignored(
         [
             *under(ROLLOUT, "calculate_log_probs logprobs_mode"),
-            *(f"{ACTOR}.calculate_entropy", f"{OVERLONG}.log", "reward_model.reward_kwargs.overlong_buffer_cfg.log"),
+            *(
+                f"{ACTOR}.calculate_entropy",
+                f"{OVERLONG}.log",
+                *under("reward_model", "reward_kwargs.overlong_buffer_cfg.log overlong_buffer.log"),
+            ),
         ],
         "covey always works these out and logs them",
     ),
@@ -351,11 +382,19 @@ IGNORED = [
             *under(_MODELS, "lora.* mtp.*"),
             *under("critic.model", "lora_alpha target_modules exclude_modules"),
             *under("reward", "reward_model.* sandbox_fusion.* reward_manager.module.name"),
-            *("reward_model.*", "sandbox_fusion.*", "distillation.*", "algorithm.pf_ppo.*", "skip.*"),
-            *("*.qat.*", "*.router_replay.*"),
+            *under("reward_model", f"{_SPEED_NAMES} {_REWARD_MODEL_NAMES}"),
+            *("sandbox_fusion.*", "distillation.*", "algorithm.pf_ppo.*", "skip.*"),
+            *("*.qat", "*.qat.*", "*.router_replay.*"),
         ],
         "they belong to features that this command does not switch on",
     ),
 ]
 
-TABLES = KeyTables(MAPPED, OLDER, REFUSED, IGNORED)
+# Keys that verl no longer has, or never had, and where their users should look.
+HINTS = {
+    "trainer.seed": "data.seed",
+    f"{ACTOR}.tis_imp_ratio_cap": f"{CORRECTION}.rollout_is_threshold",
+    **{f"{prefix}.eps": f"{prefix}.override_optimizer_config.eps" for prefix in OPTIMIZERS.values()},
+}
+
+TABLES = KeyTables(MAPPED, OLDER, REFUSED, IGNORED, HINTS)

@@ -13,6 +13,7 @@ class Translation:
     recipe: Recipe
     notices: Sequence[str]
     keys: Mapping[str, str]  # for each of covey's settings, verl's key
+    environment: Mapping[str, str]  # variables that the command gives its workers
 
     def spell(self, message: str) -> str:
         return in_verls_words(message, self.keys)

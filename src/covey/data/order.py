@@ -31,7 +31,7 @@ class Plan:
     validation_rows: Sequence[Row]
 
     def __post_init__(self) -> None:
-        if not self.steps_per_epoch:
+        if not (self.steps_per_epoch or self.recipe.validation.only):
             raise UserError(
                 f"train.prompts_per_step is {self.recipe.train.prompts_per_step}, but there are only "
                 f"{len(self.train_rows)} training rows. Lower it, or add rows."

@@ -39,7 +39,14 @@ def find_start(recipe: Recipe) -> tuple[Recipe, Checkpoint | None]:
     if wish not in ("auto", "never"):
         path = Path(wish).expanduser()
         if not (path / MANIFEST).exists():
-            raise UserError(f"checkpoint.resume is {wish}, but should be auto, never, or a global_step_<s> folder.")
+            nearby = Shelf(path if path.is_dir() else path.parent)
+            others = [str(nearby.path(step)) for step in nearby.steps()[-3:]]
+            fix = (
+                f"There are {', '.join(others)}."
+                if others
+                else "It should be auto, never, or a global_step_<s> folder."
+            )
+            raise UserError(f"checkpoint.resume is {wish}, but there is no checkpoint there. {fix}")
     if recipe.run.dir:
         path = Shelf(Path(recipe.run.dir).expanduser()).latest() if wish == "auto" else path
         check_usable(recipe, path)

@@ -1,0 +1,84 @@
+"""`--config-path` and `--config-name` -> the values in the user's own config files, composed by Hydra."""
+
+import os
+import warnings
+from pathlib import Path
+from typing import Any
+
+import yaml
+from hydra import compose, initialize_config_dir
+from hydra.core.config_store import ConfigStore
+from hydra.errors import HydraException, MissingConfigException
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from covey.errors import UserError
+
+# What verl's own config picks in each of its groups. Together they are its defaults, which the key tables have.
+_STOCK_OPTIONS = {
+    "actor": ["dp_actor"],
+    "ref": ["dp_ref"],
+    "critic": ["dp_critic"],
+    "data": ["legacy_data"],
+    "rollout": ["rollout"],
+    "model": ["hf_model"],
+    "model_engine": ["dp"],
+    "reward": ["reward"],
+    "reward_model": ["dp_reward_model", "dp_reward_loop"],
+    "algorithm": ["rollout_correction"],
+    "distillation": ["distillation"],
+}
+
+
+class MissingConfigError(UserError):
+    pass
+
+
+def read_config(folder: str | None, name: str | None, base: str) -> dict[str, Any]:
+    """With interpolations as written. `base` names verl's own config, which counts as empty unless it is there."""
+    name = (name or base).removesuffix(".yaml")
+    if folder is None and name == base:
+        return {}
+    path = _find(folder or ".", name)
+    if path is None:
+        if name == base and Path("verl/trainer", folder or "").parts[-3:] == ("verl", "trainer", "config"):
+            return {}
+        _refuse_other_engines(name)
+        raise MissingConfigError(f"There is no config {name}.yaml in {folder or '.'}. Check --config-path.")
+
+    store = ConfigStore.instance()  # Hydra looks here last
+    store.store(base, {})
+    for group, options in _STOCK_OPTIONS.items():
+        for option in options:
+            store.store(option, {}, group=group)
+    try:
+        if not OmegaConf.load(path):
+            raise UserError(f"{path} is empty. It should hold sections of settings, such as `data:` and `trainer:`.")
+        with warnings.catch_warnings(), initialize_config_dir(str(path.parents[name.count("/")]), version_base=None):
+            warnings.simplefilter("ignore")  # such as that hydra.searchpath names verl's source, which is not here
+            tree = OmegaConf.to_container(compose(name))
+    except MissingConfigException as error:
+        _refuse_other_engines(error.missing_cfg_file or "")
+        raise UserError(
+            f"{path} needs {error.missing_cfg_file}.yaml, through `defaults`, but it is not there."
+        ) from None
+    except (OSError, ValueError, RecursionError, yaml.YAMLError, OmegaConfBaseException, HydraException) as error:
+        raise UserError(f"Cannot read {path} as a config in UTF-8: {' '.join(str(error).split())[:400]}") from None
+    assert isinstance(tree, dict)
+    return {str(key): value for key, value in tree.items()}
+
+
+def _find(folder: str, name: str) -> Path | None:
+    """verl counts a relative folder from its own source. Commands also give it from where they are run."""
+    places = (Path("verl/trainer", Path(folder).expanduser()), Path(folder).expanduser())
+    paths = (Path(os.path.normpath(place / f"{name}.yaml")).absolute() for place in places)
+    return next((path for path in paths if path.is_file()), None)
+
+
+def _refuse_other_engines(name: str) -> None:
+    for engine in ("megatron", "veomni", "torchtitan"):
+        if engine in name:
+            raise UserError(
+                f"{name} needs another training engine, {engine}, which covey does not have. Leave it out, with its "
+                "keys, to train the same model on covey's own."
+            )
