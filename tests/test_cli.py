@@ -103,6 +103,16 @@ def test_an_interrupted_run_exits_128_plus_the_signal_and_leaves_no_process(reci
     assert (tmp_path / "run" / "model-unfinished" / "model.safetensors").exists()
 
 
+def test_ctrl_c_saves_even_though_it_has_closed_the_output(recipe_file, tmp_path):
+    with subprocess.Popen([*COVEY, "train", recipe_file, "train.steps=100000"], stdout=subprocess.PIPE) as process:
+        next(line for line in process.stdout if line.startswith(b"step:2"))
+        process.stdout.close()
+        process.send_signal(signal.SIGINT)
+    assert process.returncode == 128 + signal.SIGINT
+    assert (tmp_path / "run" / "latest_checkpointed_iteration.txt").exists()
+    assert (tmp_path / "run" / "model-unfinished").exists()
+
+
 def test_users_text_stays_text_on_the_console(capsys):
     Console().print("[red]x[/] :smile: \x1b[2J\r")
     assert capsys.readouterr().out == "[red]x[/] :smile: \\x1b[2J\\r\n"

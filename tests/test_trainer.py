@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 
 import covey
 import tiny
+from covey import devices
 from covey.recipe import load_recipe
 from covey.recipe.settings import OptimizerSettings
 from covey.run.alerts import Alerts
@@ -368,3 +369,11 @@ def test_the_memory_estimate_covers_what_autograd_keeps(family):
     weights = {parameter.data_ptr() for parameter in model.parameters()}
     per_token = sum(size for address, size in kept.items() if address not in weights) / 50
     assert per_token < models.footprint(model, torch.float32).bytes_per_token < 3 * per_token
+
+
+def test_utilization_counts_a_shared_prompt_once(recipe, monkeypatch):
+    monkeypatch.setattr(devices, "peak_flops", lambda _: 1e9)
+    run = covey.train(recipe)
+    step, lines = tiny.read_metrics(run)[1], tiny.read_lines(run / "samples" / "1.jsonl")
+    num_tokens = sum(len(line["response_ids"]) + len(line["prompt_ids"]) / 4 for line in lines)
+    assert step["perf/mfu/actor"] * step["timing_s/update_actor"] * 1e9 == pytest.approx(6 * 26_784 * num_tokens)

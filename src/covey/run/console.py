@@ -1,9 +1,11 @@
 """What the user sees: progress bars and short lines on a terminal, and complete plain lines in a log."""
 
 import logging
+import os
 import re
+import sys
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import rich.console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn, TimeRemainingColumn
@@ -26,13 +28,20 @@ def excerpt(text: str, limit: int = 300) -> str:
     return text if len(text) <= limit else f"{text[: limit // 2]} [...] {text[-limit // 2 :]}"
 
 
+class _Screen(rich.console.Console):
+    def on_broken_pipe(self) -> None:
+        """Ctrl-C ends `tee` too. Rich would exit here, and hide the run's own exit status."""
+        self.quiet = True
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python's last flush would fail too
+
+
 class Console(logging.Handler):
     """Shows the records of the `covey` logger, through which every part of the package speaks."""
 
     def __init__(self, spell: Callable[[str], str] = str) -> None:
         super().__init__()
         self._spell = spell
-        self._console = rich.console.Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
+        self._console = _Screen(markup=False, emoji=False, highlight=False, soft_wrap=True)
         self._progress = Progress(
             TextColumn("{task.description}"),
             BarColumn(),
@@ -61,10 +70,11 @@ class Console(logging.Handler):
             logger.propagate = propagate
 
     def emit(self, record: logging.LogRecord) -> None:
-        if record.levelno >= logging.WARNING:
-            self.print(f"Warning: {self._spell(record.getMessage())}", style="yellow")
-        else:
-            self.print(record.getMessage())
+        with suppress(OSError):  # the terminal or pipe may have gone with the signal that a run is now saving for
+            if record.levelno >= logging.WARNING:
+                self.print(f"Warning: {self._spell(record.getMessage())}", style="yellow")
+            else:
+                self.print(record.getMessage())
 
     def print(self, text: str, style: str | None = None) -> None:
         # Data and model output pass through here, and must not be able to steer the terminal.

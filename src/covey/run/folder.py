@@ -1,6 +1,5 @@
 """The files of a run. Nothing that an earlier run wrote is ever replaced, except for steps that a resume runs again."""
 
-import fcntl
 import itertools
 import json
 import logging
@@ -12,13 +11,14 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
-from typing import Any, Self, TextIO
+from typing import Any, Self
 
 from safetensors import SafetensorError
 
 from covey.errors import RunError, UserError
 from covey.recipe import Recipe
 from covey.recipe.loading import to_yaml
+from covey.run.lock import locked
 from covey.run.shelf import BEST, LATEST, Shelf
 from covey.types import Group, T
 from covey.version import __version__
@@ -29,7 +29,6 @@ History = dict[int, dict[str, float]]
 
 _MODELS, _DUMPS = ("model", "model-unfinished"), ("samples", "validation")
 _RESULTS = ("metrics.jsonl", *_DUMPS, *_MODELS)
-_LOCK = ".lock"
 
 
 def as_json(recipe: Recipe) -> dict[str, Any]:
@@ -75,7 +74,7 @@ class RunFolder:
                 if recipe.run.dir is None or (recipe.validation.only and _results(path)):
                     path = _claim_new(path, "validation-only" if recipe.run.dir else recipe.run.name)
                     stack.callback(_remove_if_unused, path)
-                _lock(stack.enter_context((path / _LOCK).open("a")), path)
+                stack.enter_context(locked(path))
             except OSError as error:
                 raise UserError(f"Cannot write the run folder {path}: {error.strerror}. Set run.dir.") from None
             yield cls(path)
@@ -185,15 +184,6 @@ def _is_within(checkpoint: Path | None, folder: Path) -> bool:
     return checkpoint is not None and checkpoint.resolve() in [shelf.path(step).resolve() for step in shelf.steps()]
 
 
-def _lock(file: TextIO, folder: Path) -> None:
-    try:
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        raise UserError(f"Another run is using the folder {folder}. Set run.dir to another.") from None
-    except OSError as error:  # some cluster file systems have no locks
-        logger.warning(f"Cannot lock {folder} ({error.strerror}). Take care that no other run uses it.")
-
-
 def _claim_new(parent: Path, name: str, numbered_from_first: bool = False) -> Path:
     for number in itertools.count(1):
         path = parent / (f"{name}-{number}" if number > 1 or numbered_from_first else name)
@@ -208,10 +198,6 @@ def _claim_new(parent: Path, name: str, numbered_from_first: bool = False) -> Pa
 def _remove_if_unused(path: Path) -> None:
     """A command that stopped at a mistake leaves no folder behind."""
     with suppress(OSError):
-        if [entry.name for entry in path.iterdir()] == [_LOCK]:
-            with (path / _LOCK).open("a") as file:
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)  # another run may have come in the same moment
-                (path / _LOCK).unlink()
         path.rmdir()
 
 

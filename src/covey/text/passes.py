@@ -63,6 +63,13 @@ class MicroBatched:
             metrics["grad_norm"] = Stat(grad_norm)
         return seen, metrics
 
+    def count_tokens(self, groups: TextGroups) -> int:
+        """That a pass runs. Packed, a group's prompt runs once."""
+        samples = [sample for group in groups for sample in group.samples]
+        prompts = [sample.prompt for sample in samples]
+        run = set(prompts) if isinstance(self.model, Packed) else prompts
+        return sum(len(prompt.ids) for prompt in run) + sum(len(sample.response_ids) for sample in samples)
+
     def _run(self, groups: TextGroups) -> Iterator[tuple[slice, Outputs]]:
         """Each micro-batch's rows in `stack(groups, ...)`, and its outputs at that width."""
         samples = [sample for group in groups for sample in group.samples]

@@ -112,12 +112,12 @@ class Policy:
         return seen
 
     def _utilization(self, minibatches: Sequence[TextGroups], seconds: float) -> Metrics:
-        """By the usual count of six operations for each weight and token, and a prompt once for each response."""
+        """Of the work that was done: six operations for each weight and token, or four if the weight is frozen."""
         if not (peak := devices.peak_flops(self.model.device)):
             return {}
-        num_tokens = sum(len(sample) for groups in minibatches for group in groups for sample in group.samples)
-        num_weights = sum(parameter.numel() for parameter in self.model.model.parameters())
-        return {"perf/mfu/actor": Stat(6 * num_weights * num_tokens / seconds / peak)}
+        num_tokens = sum(map(self.model.count_tokens, minibatches))
+        per_token = sum((6 if weight.requires_grad else 4) * weight.numel() for weight in self.model.model.parameters())
+        return {"perf/mfu/actor": Stat(per_token * num_tokens / seconds / peak)}
 
 
 def _by_draw(groups: Iterable[Group[TextSample]]) -> dict[int, Group[TextSample]]:
