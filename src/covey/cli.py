@@ -1,5 +1,6 @@
 """The `covey` command. Heavy imports wait until the arguments have been checked."""
 
+import gc
 import sys
 from pathlib import Path
 from typing import Annotated, Literal
@@ -75,12 +76,14 @@ def translate(
     arguments: Annotated[list[str] | None, typer.Argument(metavar="[ARG]...", help="The rest of the command.")] = None,
 ) -> None:
     """Print the recipe that equals a verl command. Notices go to standard error."""
+    gc.disable()  # this process lives under a second, and collecting would take a good part of that
     from covey import compat
 
     translation = compat.translate(module, arguments or [])
     for notice in translation.notices:
         print(f"Notice: {notice}", file=sys.stderr)
     sys.stdout.buffer.write(translation.as_yaml().encode())  # a recipe is UTF-8, whatever the locale
+    gc.freeze()  # and again at its exit
 
 
 @data_app.command()
