@@ -58,6 +58,7 @@ def test_overrides_reach_into_options_and_leave_the_callers_settings_alone():
         ("optimiser.lr=1", "no setting optimiser.lr. Did you mean optimizer.lr"),
         ("lr=1", "Did you mean optimizer.lr"),
         ("sampling.max_respones_length=1", "Did you mean sampling.max_response_length"),
+        ("critic.lr=1", "Did you mean critic_optimizer.lr"),
         ("model=gpt2", "a section, not a setting, but was given 'gpt2'. Did you mean model.path"),
         ("optimizer.lr", "Write it as key=value"),
         ("optimizer.lr=[", "Cannot read the value"),

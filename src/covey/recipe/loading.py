@@ -156,6 +156,8 @@ def _paths_as_text(value: Any) -> Any:
 
 def _suggest(key: str) -> str:
     same_name = [setting for setting in _SETTINGS if setting.rpartition(".")[2] == key.rpartition(".")[2]]
+    # The critic repeats many of the policy's names, and is rarely the one meant unless it is named.
+    same_name = [setting for setting in same_name if ("critic" in setting) == ("critic" in key)] or same_name
     nearest = same_name or difflib.get_close_matches(key, _SETTINGS, n=1, cutoff=0.6)
     return f"Did you mean {' or '.join(nearest)}?" if nearest else "docs/settings.md lists them all."
 
