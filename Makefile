@@ -14,8 +14,9 @@ $(INSTALLED): pyproject.toml shim/pyproject.toml constraints.txt
 quickstart: setup
 	$(BIN)/covey train quickstart $(ARGS)
 
+# Tiny models gain nothing from threads, so each core runs tests of its own.
 test: setup
-	$(BIN)/pytest $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal $(ARGS)
 
 test-slow: setup
 	$(BIN)/pytest -m slow $(ARGS)

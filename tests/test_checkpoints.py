@@ -424,8 +424,10 @@ def test_c5_when_the_grace_period_ends_first_the_older_checkpoint_stands(recipe,
     assert outcome(covey.train(recipe, overrides)) == outcome(train(recipe, tmp_path / "unbroken", *overrides))
 
 
-def test_ctrl_c_in_python_finishes_the_update_and_raises_keyboard_interrupt(recipe, tmp_path, monkeypatch):
-    update, handler = Policy.update, signal.getsignal(signal.SIGINT)
+def test_ctrl_c_in_python_finishes_the_update_and_raises_keyboard_interrupt(recipe, tmp_path, monkeypatch, request):
+    update, handler = Policy.update, signal.default_int_handler
+    inherited = signal.signal(signal.SIGINT, handler)  # a background job starts with Ctrl-C ignored
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
     monkeypatch.setattr(Policy, "update", lambda *arguments: signal.raise_signal(signal.SIGINT) or update(*arguments))
     with pytest.raises(KeyboardInterrupt):
         covey.train(recipe)

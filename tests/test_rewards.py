@@ -157,7 +157,8 @@ def test_r3_the_only_worker_is_usable_after_a_timeout():
 
 def test_a_stuck_worker_does_not_outlive_a_killed_run():
     script = (
-        "import time; from covey.rewards.pool import Pool\n"
+        "import logging, sys, time; from covey.rewards.pool import Pool\n"
+        "logging.basicConfig(stream=sys.stdout, level='INFO', format='%(message)s')\n"
         "def stuck():\n"
         "    import os; print(os.getpid())\n"
         "    import re; re.match('(a+)+b', 'a' * 99)\n"  # never lets go of the interpreter
