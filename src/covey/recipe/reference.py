@@ -1,12 +1,15 @@
 """Prints `docs/settings.md`."""
 
+import ast
+import inspect
 import json
 import sys
-from itertools import groupby
-from typing import Literal, get_args, get_origin
+from itertools import groupby, pairwise
+from typing import Any, Literal, get_args, get_origin
 
 from pydantic.fields import FieldInfo
 
+from covey.recipe import settings
 from covey.recipe.loading import every_setting
 
 _INTRODUCTION = """\
@@ -25,12 +28,30 @@ around it to make it text anyway.
 
 
 def settings_page() -> str:
-    lines = [_INTRODUCTION]
-    for section, settings in groupby(every_setting(), key=lambda setting: setting[0].partition(".")[0]):
+    lines, meanings = [_INTRODUCTION], _meanings()
+    for section, fields in groupby(every_setting(), key=lambda setting: setting[0].partition(".")[0]):
         lines += [f"## {section}", "", "| Setting | Default | Meaning |", "|---|---|---|"]
-        lines += [f"| `{key}` | {_default(field)} | {field.description}{_choices(field)} |" for key, field in settings]
+        lines += [f"| `{key}` | {_default(field)} | {meanings[key]}{_choices(field)} |" for key, field in fields]
         lines.append("")
     return "\n".join(lines)
+
+
+def _meanings() -> dict[str, str]:
+    """The text under each setting. Pydantic can read these too, but then does so at the start of every command."""
+    classes = [node for node in ast.parse(inspect.getsource(settings)).body if isinstance(node, ast.ClassDef)]
+    texts = {
+        (kind.name, ast.unparse(field.target)): ast.literal_eval(text.value)
+        for kind in classes
+        for field, text in pairwise(kind.body)
+        if isinstance(field, ast.AnnAssign) and isinstance(text, ast.Expr)
+    }
+
+    def meaning(key: str) -> str:
+        section, _, name = key.rpartition(".")
+        kind: Any = settings.Recipe.model_fields[section].annotation if section else settings.Recipe
+        return next(texts[base.__name__, name] for base in kind.__mro__ if (base.__name__, name) in texts)
+
+    return {key: meaning(key) for key, _ in every_setting()}
 
 
 def _default(field: FieldInfo) -> str:
