@@ -100,7 +100,7 @@ def _run(preparation: assemble.Preparation, start: Checkpoint | None, folder: Ru
 
 def _keep_work(recipe: Recipe, policy: PolicyLearner[Any], folder: RunFolder, checkpoints: Checkpoints) -> None:
     """Save what a stopped run has learnt. A failure here must not hide what stopped it."""
-    if recipe.validation.only or not (recipe.run.save_model or recipe.checkpoint.every or recipe.checkpoint.best):
+    if recipe.validation.only or not recipe.saves:
         return
     with _as_warning():
         checkpoints.save_now()

@@ -14,7 +14,7 @@ import torch
 import transformers
 from torch import Tensor
 
-from covey import extras, verl_shards
+from covey import verl_shards
 from covey.errors import UserError
 from covey.run.shelf import Shelf
 from covey.run.storage import MANIFEST, Checkpoint
@@ -49,7 +49,7 @@ def export(
         if stored.adapter is None or form != "alone":
             model = _build(stored, trust_remote_code)
             if stored.adapter and form == "merged":
-                model = _merged(model, *stored.adapter)
+                model = lora.merge(model.float(), *stored.adapter)
             models.save_model(model.to(getattr(torch, dtype)) if dtype else model, folder)
         if stored.adapter and form == "alone":
             config, tensors = stored.adapter
@@ -80,7 +80,7 @@ def _read_ours(role: Path) -> _Stored:
     if role.name == "actor" and (checkpoint.recipe["lora"]["rank"] or checkpoint.recipe["lora"]["adapter"]):
         config = _read_json(role / ADAPTER / "adapter_config.json")
         return _Stored(role / DESCRIPTION, {}, (config, checkpoint.read(role.name, ADAPTER)), base, origin)
-    return _Stored(role / DESCRIPTION, checkpoint.read(role.name, "model"), base=base)
+    return _Stored(role / DESCRIPTION, checkpoint.read(role.name, "model"))
 
 
 def _read_verls(role: Path) -> _Stored:
@@ -150,11 +150,6 @@ def _from_tensors(stored: _Stored, trust_remote_code: bool) -> tuple[Any, list[s
     if unexpected := sorted(report["unexpected_keys"]):
         raise UserError(f"{model_class.__name__} has no place for {unexpected[0]}, which the checkpoint holds.")
     return model, sorted(report["missing_keys"])
-
-
-def _merged(model: Any, config: dict[str, Any], tensors: dict[str, Tensor]) -> Any:
-    extras.require("peft", "lora", "Merging an adapter")
-    return lora.merge(model.float(), config, tensors)
 
 
 def _write_adapter(config: dict[str, Any], tensors: dict[str, Tensor], folder: Path) -> None:

@@ -28,7 +28,7 @@ def _doubtful(recipe: Recipe) -> Iterator[str]:
         )
     elif recipe.sampling.top_k == 1:
         yield "With sampling.top_k=1, a group's responses are all the same, so there is nothing to learn from."
-    if not (recipe.run.save_model or recipe.checkpoint.every or recipe.checkpoint.best or validation.only):
+    if not (recipe.saves or validation.only):
         yield "This run will not save the model or any checkpoint. To keep its work, set checkpoint.every."
     if train.prompts_per_update and train.prompts_per_update > train.prompts_per_step:
         yield f"train.prompts_per_update is more than a step has, so each update takes all {train.prompts_per_step}."

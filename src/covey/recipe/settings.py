@@ -451,6 +451,10 @@ class Recipe(Section):
     def has_reference(self) -> bool:
         return bool(self.algorithm.kl_coef or self.kl_penalty.coef)
 
+    @property
+    def saves(self) -> bool:
+        return bool(self.run.save_model or self.checkpoint.every or self.checkpoint.best)
+
     @model_validator(mode="after")
     def _sections_agree(self) -> Self:
         validates = self.data.val_files or self.data.task

@@ -86,7 +86,8 @@ class RunFolder:
                 history = self._rewind(step)
             else:
                 history = {}
-                self._set_aside([LATEST, BEST, *_results(self.path), "trackers"] if _results(self.path) else [])
+                if results := _results(self.path):
+                    self._set_aside([LATEST, BEST, *results, "trackers"])
             self.shelf.sweep()
             _replace(self.path / "recipe.yaml", _resolved(recipe, self.path))
         return history
@@ -154,8 +155,6 @@ class RunFolder:
         return history
 
     def _set_aside(self, names: Sequence[str], copied: Sequence[str] = ()) -> None:
-        if not names:
-            return
         target = _claim_new(self.path, "earlier", numbered_from_first=True)
         for name in ("recipe.yaml", *copied):
             with suppress(FileNotFoundError):

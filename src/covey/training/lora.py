@@ -59,6 +59,7 @@ def add_adapter(model: Any, settings: LoraSettings, seed: int) -> dict[str, Tens
 
 def merge(model: Any, config: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> nn.Module:
     """The model with a stored adapter added to its weights."""
+    extras.require("peft", "lora", "Merging an adapter")
     import peft
 
     adapted = peft.get_peft_model(model, peft.LoraConfig.from_peft_type(**{**config, "inference_mode": False}))
@@ -87,10 +88,8 @@ def _config(settings: LoraSettings, model: Any) -> Any:
         alpha = int(settings.alpha) if settings.alpha.is_integer() else settings.alpha
         targets = {"target_modules": settings.targets, "exclude_modules": settings.exclude}
         if settings.targets == "all-linear" and _has_experts(model):  # or PEFT would take their fused weights too
-            linear = (name for name, module in model.named_modules() if isinstance(module, nn.Linear))
-            targets["target_modules"] = [
-                n for n in linear if model.get_submodule(n) is not model.get_output_embeddings()
-            ]
+            head, modules = model.get_output_embeddings(), model.named_modules()
+            targets["target_modules"] = [name for name, m in modules if isinstance(m, nn.Linear) and m is not head]
         return peft.LoraConfig(task_type="CAUSAL_LM", r=settings.rank, lora_alpha=alpha, **targets)
     try:
         config = peft.PeftConfig.from_pretrained(_location(settings.adapter))
