@@ -22,6 +22,7 @@ from covey.text import models
 from covey.text.saving import ADAPTER, DESCRIPTION
 from covey.text.values import HEAD, head_name
 from covey.training import lora
+from covey.training.pretrained import loading, quietly
 from covey.training.weights import fingerprint
 
 # What to do with LoRA: write the adapter alone, merge it into its base, or write the base with the adapter inside it.
@@ -131,7 +132,7 @@ def _from_tensors(stored: _Stored, trust_remote_code: bool) -> tuple[Any, list[s
     weights, is_critic = stored.weights, bool({f"{HEAD}.weight", "classifier.weight"} & stored.weights.keys())
     kind = transformers.AutoModelForTokenClassification if is_critic else transformers.AutoModelForCausalLM
     dtype = max((t.dtype for t in weights.values() if t.is_floating_point()), key=lambda dtype: dtype.itemsize)
-    with models.loading("model", "the checkpoint's config", str(stored.description)), models.quietly():
+    with loading("model", "the checkpoint's config", str(stored.description)), quietly():
         config = transformers.AutoConfig.from_pretrained(stored.description, trust_remote_code=trust_remote_code)
         if is_critic:
             if type(config) not in transformers.MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING:

@@ -21,6 +21,7 @@ class Row:
     ground_truth: Any
     extra_info: dict[str, Any]
     prompt_ids: Tensor = field(default_factory=lambda: torch.empty(0, dtype=torch.long))  # set once it is encoded
+    others: Mapping[str, Any] = field(default_factory=dict)  # its remaining columns, such as `negative_prompt`
 
 
 @dataclass(frozen=True)
@@ -66,6 +67,10 @@ class Column(StrEnum):
     WEIGHT = auto()  # the sampler correction's, on the loss
     ADVANTAGE = auto()
     RETURN = auto()
+    # Of a denoising step's distribution. These have a latent's dimensions after the position's.
+    SAMPLER_MEAN = auto()
+    OLD_MEAN = auto()
+    REFERENCE_MEAN = auto()
 
 
 Columns = Mapping[Column, Tensor]  # each [members, positions], padded with zeros

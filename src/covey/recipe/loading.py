@@ -15,7 +15,8 @@ from pydantic.fields import FieldInfo
 from pydantic_core import ErrorDetails
 
 from covey.errors import UserError
-from covey.recipe.settings import Recipe, Section
+from covey.recipe.section import Section
+from covey.recipe.settings import Recipe
 
 _BUNDLED = files("covey.recipe") / "bundled"
 

@@ -2,7 +2,8 @@
 
 from collections.abc import Collection, Iterable, Iterator
 
-from covey.recipe.settings import Recipe, Section
+from covey.recipe.section import Section
+from covey.recipe.settings import Recipe
 
 _GROUP_BASELINES = ("grpo", "rloo", "opo", "gpg", "gdpo", "reinforce_plus_plus_baseline")
 _FORMULA_SETTINGS = (

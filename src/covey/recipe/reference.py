@@ -9,7 +9,7 @@ from typing import Any, Literal, get_args, get_origin
 
 from pydantic.fields import FieldInfo
 
-from covey.recipe import settings
+from covey.recipe import diffusion, settings
 from covey.recipe.loading import every_setting
 
 _INTRODUCTION = """\
@@ -23,7 +23,7 @@ A value is read as YAML, except that a setting that holds text takes it as typed
 `reward.options.marker=####`, is text unless it is a number, `true`, `false`, `null`, a list or a mapping; put quotes
 around it to make it text anyway.
 
-`make docs` writes this page from `src/covey/recipe/settings.py`.
+`make docs` writes this page from the settings in `src/covey/recipe/`.
 """
 
 
@@ -38,7 +38,8 @@ def settings_page() -> str:
 
 def _meanings() -> dict[str, str]:
     """The text under each setting. Pydantic can read these too, but then does so at the start of every command."""
-    classes = [node for node in ast.parse(inspect.getsource(settings)).body if isinstance(node, ast.ClassDef)]
+    nodes = [node for module in (settings, diffusion) for node in ast.parse(inspect.getsource(module)).body]
+    classes = [node for node in nodes if isinstance(node, ast.ClassDef)]
     texts = {
         (kind.name, ast.unparse(field.target)): ast.literal_eval(text.value)
         for kind in classes

@@ -1,22 +1,27 @@
-"""Every setting, with its one default. `docs/settings.md` is generated from this file."""
+"""Every setting, with its one default. `docs/settings.md` is generated from this file and `diffusion.py`."""
 
 import secrets
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     AfterValidator,
-    BaseModel,
     BeforeValidator,
-    ConfigDict,
     Field,
     NonNegativeFloat,
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
-    field_validator,
     model_validator,
 )
-from pydantic_core.core_schema import ValidationInfo
+
+from covey.recipe.diffusion import (
+    DenoisingSettings,
+    DiffusionSettings,
+    JudgeSettings,
+    NftSettings,
+    ValDenoisingSettings,
+)
+from covey.recipe.section import Section
 
 Files = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value or [])]
 TopK = Annotated[NonNegativeInt, BeforeValidator(lambda value: 0 if value in (-1, None) else value)]
@@ -59,22 +64,9 @@ def _built_in_or_own(names: tuple[str, ...]) -> AfterValidator:
     return AfterValidator(check)
 
 
-class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
-
-    @field_validator("*", mode="wrap")
-    @classmethod
-    def _refuse_booleans_as_numbers(cls, value: Any, validate: Any, info: ValidationInfo) -> Any:
-        """YAML reads `yes`, `on` and `off` as booleans, which would pass for 1 and 0."""
-        parsed = validate(value)
-        if isinstance(value, bool) and not isinstance(parsed, bool):
-            raise ValueError("should be a number")
-        return parsed
-
-
 class ModelSettings(Section):
     path: str
-    """A model on the Hugging Face Hub, or a folder that Transformers loads."""
+    """A model on the Hugging Face Hub, or a folder that Transformers or Diffusers loads."""
     tokenizer: str | None = None
     """Where the tokenizer is, if not with the model."""
     chat_template: str | None = None
@@ -94,6 +86,8 @@ class LoraSettings(Section):
     """The modules to adapt, as PEFT takes them: a list of names, or a regular expression."""
     exclude: str | list[str] | None = None
     """Modules to leave out, in the same form."""
+    init: Literal["uniform", "gaussian"] = "uniform"
+    """How a new adapter's first matrix is drawn. Its second starts at zero."""
     adapter: str | None = None
     """Start from this PEFT adapter. Its own rank, alpha and targets apply."""
     reference: Literal["base", "start"] = "base"
@@ -175,11 +169,19 @@ class ValidationSettings(Section):
     """End the run by showing this many problems, with their first and last answers."""
 
 
+class RewardPart(Section):
+    function: str
+    weight: float = 1.0
+    options: dict[str, Any] = {}
+
+
 class RewardSettings(Section):
     function: str | None = None
-    """Your own, as `file.py:name` or `package.module:name`. Without it, each row's `data_source` picks a rule."""
+    """Yours, as `file.py:name` or `package.module:name`, or one for [images](diffusion.md#rewards). Else, a rule."""
     options: dict[str, Any] = {}
-    """Extra keyword arguments for your function."""
+    """Extra keyword arguments for the function."""
+    parts: dict[str, RewardPart] = {}
+    """For images, a weighted sum in its place: by name, each part's `function`, `weight` and `options`."""
     gsm8k_rule: Literal["strict", "lenient"] = "strict"
     """`strict` is verl's rule, for comparing with published figures. `lenient` finds more answers."""
     math_rule: Literal["strict", "math-verify"] = "strict"
@@ -396,6 +398,12 @@ class SystemSettings(Section):
     """Size of the sampler's cache. By default, what the step can use or the memory holds."""
     max_sequences: PositiveInt | None = None
     """Responses generated at once. By default, 2,048 on a GPU and 64 on a CPU; on the plain path, 256 and 64."""
+    micro_batch_images: PositiveInt | None = None
+    """Images in each pass of a diffusion trainer. By default, enough to keep the device busy."""
+    sampler_images: PositiveInt | None = None
+    """Images denoised at once. By default the same, which saves the trainer its pass for old log-probabilities."""
+    attention: str = "native"
+    """For diffusion: a Diffusers attention backend. If it fails a trial at start-up, torch's own is used."""
 
 
 class RunSettings(Section):
@@ -413,6 +421,8 @@ class RunSettings(Section):
     """Send trackers this many responses from each validation."""
     dump_samples: bool = True
     """Write every response to the run folder."""
+    dump_every: PositiveInt = 1
+    """Write the training responses of only every so many steps."""
     samples_dir: str | None = None
     """Write the training responses here instead, even if `dump_samples` is off."""
     validation_dir: str | None = None
@@ -433,6 +443,11 @@ class Recipe(Section):
     validation: ValidationSettings = ValidationSettings()
     reward: RewardSettings = RewardSettings()
     algorithm: AlgorithmSettings = AlgorithmSettings()
+    diffusion: DiffusionSettings = DiffusionSettings()
+    denoising: DenoisingSettings = DenoisingSettings()
+    val_denoising: ValDenoisingSettings = ValDenoisingSettings()
+    nft: NftSettings = NftSettings()
+    judge: JudgeSettings = JudgeSettings()
     kl_penalty: KlPenaltySettings = KlPenaltySettings()
     correction: CorrectionSettings = CorrectionSettings()
     optimizer: OptimizerSettings = OptimizerSettings()
@@ -444,12 +459,17 @@ class Recipe(Section):
     run: RunSettings = RunSettings()
 
     @property
+    def is_diffusion(self) -> bool:
+        return self.diffusion.method is not None
+
+    @property
     def has_critic(self) -> bool:
         return self.algorithm.advantage == "gae" if self.critic.enabled is None else self.critic.enabled
 
     @property
     def has_reference(self) -> bool:
-        return bool(self.algorithm.kl_coef or self.kl_penalty.coef)
+        for_diffusion = self.is_diffusion and (self.diffusion.log_kl or self.diffusion.method == "dpo")
+        return bool(self.algorithm.kl_coef or self.kl_penalty.coef or for_diffusion)
 
     @property
     def saves(self) -> bool:
@@ -468,4 +488,30 @@ class Recipe(Section):
             raise ValueError("validation.only and checkpoint.best need validation rows; set data.val_files")
         if self.kl_penalty.target and not self.kl_penalty.coef:
             raise ValueError("kl_penalty.target cannot steer a coefficient of 0; set kl_penalty.coef")
+        return self
+
+    @model_validator(mode="after")
+    def _diffusion_agrees(self) -> Self:
+        diffusion, denoising = self.diffusion, self.denoising
+        if self.reward.parts and (self.reward.function or not self.is_diffusion):
+            raise ValueError("reward.parts is for diffusion runs, in place of reward.function; set only one of them")
+        if diffusion.offline and diffusion.method != "dpo":
+            raise ValueError("diffusion.offline needs diffusion.method=dpo")
+        if not self.is_diffusion:
+            return self
+        if self.has_critic or self.kl_penalty.coef or self.data.task:
+            raise ValueError("a diffusion run can have no critic, kl_penalty.coef or data.task")
+        if diffusion.offline and (self.validation.only or self.checkpoint.best):
+            raise ValueError("diffusion.offline has no validation, which validation.only and checkpoint.best need")
+        if self.sampling.n < 2 and not (diffusion.offline or self.validation.only):
+            raise ValueError(f"{diffusion.method} compares a prompt's images, so sampling.n must be 2 or more")
+        if not diffusion.trains_on_steps:
+            return self
+        if not denoising.noise_level:
+            raise ValueError(f"{diffusion.method} learns from noisy steps, so denoising.noise_level must be above 0")
+        # The last step of `cps` has no noise, and without a window the last step is never trained.
+        least = denoising.window_range[1] + (denoising.sde == "cps") if denoising.window else 2
+        if denoising.steps < least:
+            fix = "; raise it, or lower denoising.window_range" if denoising.window else ""
+            raise ValueError(f"denoising.steps is {denoising.steps}, but the noisy steps need {least}{fix}")
         return self

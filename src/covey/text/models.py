@@ -2,8 +2,8 @@
 
 import copy
 import difflib
-from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -16,36 +16,10 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from covey.errors import UserError
 from covey.recipe.settings import ModelSettings, Recipe
 from covey.training.memory import Footprint
+from covey.training.pretrained import loading, location, quietly
 
 CausalModel = Any  # an instance of whichever class `AutoModelForCausalLM` picks
 Config = Any
-
-
-def location(path: str) -> str:
-    return str(Path(path).expanduser()) if path.startswith("~") else path
-
-
-@contextmanager
-def loading(what: str, setting: str, path: str) -> Iterator[None]:
-    """Whatever goes wrong in reading someone's model files is told as a fault of those files."""
-    try:
-        yield
-    except (UserError, torch.OutOfMemoryError):
-        raise
-    except Exception as error:
-        reason = " ".join(str(error).split())[:400]
-        if "trust_remote_code" in str(error):
-            switch = "set model.trust_remote_code=true" if "." in setting else "add --trust-remote-code"
-            fix = f"It comes with its own code; if you trust that, {switch}."
-        elif Path(location(path), "model", "config.json").exists():
-            fix = f"Did you mean {Path(path, 'model')}?"
-        elif Path(location(path)).is_dir():
-            fix = f"Check that the folder is complete, and that Transformers {transformers.__version__} supports it."
-        else:
-            fix = (
-                "There is no such folder, so it was looked for on the Hugging Face Hub. Check the name and your access."
-            )
-        raise UserError(f"Cannot load the {what} from {path} ({setting}). {fix}\n  {reason}") from error
 
 
 @dataclass(frozen=True)
@@ -176,20 +150,6 @@ def save_model(model: CausalModel, folder: Path) -> None:
         model.save_pretrained(folder)
     model.generation_config = defaults
     defaults.to_json_file(folder / "generation_config.json")
-
-
-@contextmanager
-def quietly() -> Iterator[None]:
-    """No progress bars, and no table of missing weights: callers check those themselves."""
-    was_enabled, verbosity = transformers.logging.is_progress_bar_enabled(), transformers.logging.get_verbosity()
-    transformers.logging.disable_progress_bar()
-    transformers.logging.set_verbosity_error()
-    try:
-        yield
-    finally:
-        transformers.logging.set_verbosity(verbosity)
-        if was_enabled:
-            transformers.logging.enable_progress_bar()
 
 
 def layers_of(model: CausalModel) -> list[nn.Module]:

@@ -8,7 +8,8 @@ import transformers
 
 from covey.errors import UserError
 from covey.recipe import Recipe
-from covey.text.models import Config, Source, loading, location
+from covey.text.models import Config, Source
+from covey.training.pretrained import loading, location
 from covey.types import Row
 
 _BATCH_SIZE = 1024

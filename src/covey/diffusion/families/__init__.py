@@ -1,0 +1,20 @@
+"""The model families, one file each."""
+
+from covey.diffusion.families.family import Family, Text
+from covey.diffusion.families.qwen_image import QwenImage
+from covey.diffusion.source import Source
+from covey.errors import UserError
+
+__all__ = ["Family", "Text", "family_of"]
+
+_FAMILIES = {family.pipeline_class: family for family in (QwenImage,)}
+
+
+def family_of(source: Source) -> Family:
+    name = source.index.get("_class_name")
+    if not (isinstance(name, str) and name in _FAMILIES):
+        raise UserError(
+            f"{source.path} is a {name}, which covey cannot train. It trains {', '.join(_FAMILIES)}. "
+            "docs/adding-a-family.md shows how to add another, in one file."
+        )
+    return _FAMILIES[name](source)

@@ -1,0 +1,89 @@
+"""What covey needs to know of a model family. Sampler and trainer both ask here, so they cannot drift apart."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from covey.diffusion.source import Pipeline, Source, Transformer
+from covey.errors import UserError
+from covey.recipe.diffusion import DenoisingSettings
+
+Messages = Sequence[Mapping[str, Any]]
+
+
+class Text(NamedTuple):
+    """One prompt, as the transformer takes it. A pass serves one prompt, so there is no mask."""
+
+    states: Tensor  # [tokens, width]
+    pooled: Tensor | None = None  # [width]
+
+
+class Family(ABC):
+    """Building one reads configs and tokenizers, and no weights.
+
+    Latents are fp32, in the VAE's own layout: [images, channels, (frames,) height, width]. A latent at noise fraction
+    `sigma` is `(1 - sigma) * image + sigma * noise`, and a velocity is its derivative by `sigma`.
+    """
+
+    pipeline_class: ClassVar[str]  # the stock pipeline that it must agree with
+    encoders: ClassVar[tuple[str, ...]] = ("text_encoder",)  # the components that `encode` runs
+    kept_in_float32: ClassVar[tuple[str, ...]] = ()  # components
+    default_negative: ClassVar[str | None] = ""  # None if, without a negative prompt, there is no guidance
+    guides_dpo: ClassVar[bool] = True
+
+    tokenizer: Any  # the one whose tokens data.max_prompt_length counts
+    scheduler: Any  # a FlowMatchEulerDiscreteScheduler as it was built, whose `sigmas` are pre-training's table
+
+    def __init__(self, source: Source) -> None:
+        self.source = source
+        self.skeleton = source.skeleton("transformer")
+
+    def render(self, messages: Messages) -> str:
+        """The text that the encoders read."""
+        return "\n".join(message["content"] for message in messages if message["role"] == "user")
+
+    @abstractmethod
+    def latent_shape(self, settings: DenoisingSettings) -> tuple[int, ...]:
+        """Of one image. Raises `UserError` for a size that the model cannot draw."""
+
+    @abstractmethod
+    def num_tokens(self, settings: DenoisingSettings) -> int:
+        """That the transformer makes of one latent."""
+
+    @abstractmethod
+    def sigmas(self, settings: DenoisingSettings) -> Tensor:
+        """The noise fraction before each step, and a last 0."""
+
+    @abstractmethod
+    def encode(self, pipeline: Pipeline, prompt: str, max_length: int, device: torch.device) -> Text: ...
+
+    @abstractmethod
+    def velocity(self, transformer: Transformer, latents: Tensor, sigma: Tensor, text: Text) -> Tensor:
+        """One pass. Each image has its own `sigma`. The other inputs come in the transformer's dtype."""
+
+    def guide(self, positive: Tensor, negative: Tensor, scale: float) -> Tensor:
+        return negative + scale * (positive - negative)
+
+    @abstractmethod
+    def decode(self, vae: Any, latents: Tensor) -> Tensor:
+        """Pixels from -1 to 1, as [images, (frames,) 3, height, width]."""
+
+    def blocks(self, transformer: Transformer) -> list[nn.Module]:
+        """The repeated layers, to compile and to recompute."""
+        return list(transformer.transformer_blocks)
+
+    def specialize(self, transformer: Transformer, sigmas: Tensor) -> None:  # noqa: B027
+        """A chance to change the transformer in place, for a run that meets only these noise fractions."""
+
+
+def check_size(settings: DenoisingSettings, multiple: int, is_video: bool = False) -> None:
+    if settings.height % multiple or settings.width % multiple:
+        raise UserError(
+            f"This model cannot draw {settings.width} x {settings.height} pixels. Set denoising.height and "
+            f"denoising.width, and those of val_denoising, to multiples of {multiple}."
+        )
+    if settings.frames > 1 and not is_video:
+        raise UserError(f"This model draws still images, not {settings.frames} frames. Set denoising.frames=1.")

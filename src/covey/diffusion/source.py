@@ -1,0 +1,67 @@
+"""A Diffusers pipeline's files, in a folder or on the Hub."""
+
+import importlib
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import diffusers
+import torch
+
+from covey.errors import UserError
+from covey.training.pretrained import loading, location, quietly
+
+Pipeline = Any  # an instance of the class that `model_index.json` names
+Transformer = Any
+
+
+class Source:
+    def __init__(self, path: str) -> None:
+        self.path = path
+        with self._loading():
+            self.index: Mapping[str, Any] = diffusers.DiffusionPipeline.load_config(location(path))
+
+    def has(self, component: str) -> bool:
+        return all(self.index.get(component) or [None])
+
+    def skeleton(self, component: str) -> Any:
+        """One of Diffusers' own models, with its whole config and no weights."""
+        with self._loading(), torch.device("meta"):
+            kind = self._class_of(component)
+            return kind.from_config(kind.load_config(location(self.path), subfolder=component))
+
+    def load(self, component: str) -> Any:
+        """A tokenizer or a scheduler."""
+        with self._loading():
+            return self._class_of(component).from_pretrained(location(self.path), subfolder=component)
+
+    def load_transformer(self, dtype: torch.dtype) -> Transformer:
+        with self._loading():
+            model, report = self._class_of("transformer").from_pretrained(
+                location(self.path), subfolder="transformer", dtype=dtype, output_loading_info=True
+            )
+        if missing := sorted(report["missing_keys"]):
+            raise UserError(
+                f"The transformer in {self.path} has no weights for {missing[0]} ({len(missing)} tensors in all). "
+                "Download it again, or set model.path to a whole pipeline."
+            )
+        return model
+
+    def load_pipeline(self, dtypes: Mapping[str, torch.dtype], transformer: Transformer) -> Pipeline:
+        """On the host, around this transformer. `dtypes` is by component, with a `default`."""
+        absent = {name: None for name, entry in self.index.items() if isinstance(entry, list) and not all(entry)}
+        with self._loading():
+            return diffusers.DiffusionPipeline.from_pretrained(
+                location(self.path), transformer=transformer, dtype=dict(dtypes), **absent
+            )
+
+    def _class_of(self, component: str) -> Any:
+        library, name = self.index[component] if self.has(component) else (None, None)
+        if library not in ("diffusers", "transformers"):  # any other name would be someone's code
+            raise UserError(f"{self.path} has no {component} of Diffusers' or Transformers' own. Check model.path.")
+        return getattr(importlib.import_module(library), name)
+
+    @contextmanager
+    def _loading(self) -> Iterator[None]:
+        with loading("pipeline", "model.path", self.path, diffusers), quietly(), quietly(diffusers):
+            yield

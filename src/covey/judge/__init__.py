@@ -1,0 +1,1 @@
+"""A vision-language model that covey serves to its own reward functions."""

@@ -1,0 +1,53 @@
+"""Reading a pretrained model's files, through Transformers or Diffusers."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from covey.errors import UserError
+
+
+def location(path: str) -> str:
+    return str(Path(path).expanduser()) if path.startswith("~") else path
+
+
+@contextmanager
+def loading(what: str, setting: str, path: str, library: Any = transformers) -> Iterator[None]:
+    """Whatever goes wrong in reading someone's model files is told as a fault of those files."""
+    try:
+        yield
+    except (UserError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:
+        reason = " ".join(str(error).split())[:400]
+        if "trust_remote_code" in str(error):
+            switch = "set model.trust_remote_code=true" if "." in setting else "add --trust-remote-code"
+            fix = f"It comes with its own code; if you trust that, {switch}."
+        elif Path(location(path), "model", "config.json").exists():
+            fix = f"Did you mean {Path(path, 'model')}?"
+        elif Path(location(path)).is_dir():
+            release = f"{library.__name__.capitalize()} {library.__version__}"
+            fix = f"Check that the folder is complete, and that {release} supports it."
+        else:
+            fix = (
+                "There is no such folder, so it was looked for on the Hugging Face Hub. Check the name and your access."
+            )
+        raise UserError(f"Cannot load the {what} from {path} ({setting}). {fix}\n  {reason}") from error
+
+
+@contextmanager
+def quietly(library: Any = transformers) -> Iterator[None]:
+    """No progress bars, and no table of missing weights: callers check those themselves."""
+    was_enabled, verbosity = library.logging.is_progress_bar_enabled(), library.logging.get_verbosity()
+    library.logging.disable_progress_bar()
+    library.logging.set_verbosity_error()
+    try:
+        yield
+    finally:
+        library.logging.set_verbosity(verbosity)
+        if was_enabled:
+            library.logging.enable_progress_bar()
