@@ -27,7 +27,7 @@ import cloudpickle
 import psutil
 
 from covey.errors import UserError
-from covey.rewards.worker import Outcome, Setup
+from covey.rewards.worker import Binder, Outcome, Setup, by_keyword
 
 logger = logging.getLogger(__name__)
 
@@ -100,9 +100,10 @@ class Pool:
         num_workers: int | None,
         concurrency: int,
         timeout: float,
+        bind: Binder = by_keyword,
     ) -> None:
         """Returns once every worker has loaded the function, or raises why one could not."""
-        self._setup = Setup(_pickle(function, options), [*sys.path, os.curdir])
+        self._setup = Setup(_pickle(function, options, bind), [*sys.path, os.curdir])
         self._timeout = timeout
         self._calls: queue.SimpleQueue[_Call | None] = queue.SimpleQueue()
         self._lock = threading.Lock()  # keeps `close` from missing a process that is being replaced
@@ -192,9 +193,9 @@ class Pool:
         self._processes[slot].load()
 
 
-def _pickle(function: str | Callable[..., Any], options: Mapping[str, Any]) -> bytes:
+def _pickle(function: str | Callable[..., Any], options: Mapping[str, Any], bind: Binder) -> bytes:
     try:
-        return cloudpickle.dumps((function, options))
+        return cloudpickle.dumps((function, options, bind))
     except Exception as error:  # each type refuses to be pickled in its own way
         raise UserError(
             f"Cannot send the reward function to a scoring process: {error}. "

@@ -28,11 +28,7 @@ class FunctionScorer(Generic[T]):
     ) -> None:
         """`function` takes the place of the one in the settings. With neither, the built-in rules score."""
         own = function or settings.function
-        if isinstance(own, str) and own.startswith(GIVEN_IN_PYTHON):
-            raise UserError(
-                f"This recipe's reward, {own}, was given to covey.train() as a function. "
-                "Give it again, or set reward.function to file.py:name."
-            )
+        check_is_at_hand(own)
         options = settings.options if own else {"gsm8k_rule": settings.gsm8k_rule, "math_rule": settings.math_rule}
         self._pool = Pool(own or rules.compute_score, options, settings.workers, settings.concurrency, settings.timeout)
         self._solution = solution
@@ -50,18 +46,30 @@ class FunctionScorer(Generic[T]):
             "ground_truth": row.ground_truth,
             "extra_info": {**row.extra_info, **self._turn_info},
         }
-        for attempt in range(self._retries + 1):
-            if attempt:
-                await asyncio.sleep(min(FIRST_RETRY_SECONDS * 4 ** (attempt - 1), LONGEST_RETRY_SECONDS))
-            outcome = await asyncio.wrap_future(self._pool.submit(arguments))
-            if not outcome.worth_retrying:
-                break
-        if outcome.problem:
-            return Failure(outcome.problem + (f", on the last of {attempt + 1} tries" if attempt else ""))
-        return Score(outcome.score, outcome.outputs)
+        return await score_with_retries(self._pool, arguments, self._retries)
 
     def close(self) -> None:
         self._pool.close()
+
+
+async def score_with_retries(pool: Pool, arguments: dict[str, Any], retries: int) -> Score | Failure:
+    for attempt in range(retries + 1):
+        if attempt:
+            await asyncio.sleep(min(FIRST_RETRY_SECONDS * 4 ** (attempt - 1), LONGEST_RETRY_SECONDS))
+        outcome = await asyncio.wrap_future(pool.submit(arguments))
+        if not outcome.worth_retrying:
+            break
+    if outcome.problem:
+        return Failure(outcome.problem + (f", on the last of {attempt + 1} tries" if attempt else ""))
+    return Score(outcome.score, outcome.outputs)
+
+
+def check_is_at_hand(function: str | Callable[..., Any] | None) -> None:
+    if isinstance(function, str) and function.startswith(GIVEN_IN_PYTHON):
+        raise UserError(
+            f"This recipe's reward, {function}, was given to covey.train() as a function. "
+            "Give it again, or set reward.function to file.py:name."
+        )
 
 
 def check_rules_apply(rows: Iterable[Row], settings: RewardSettings) -> None:

@@ -10,7 +10,7 @@ import inspect
 import math
 import os
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
 from typing import Any
@@ -21,10 +21,13 @@ from covey.functions import describe_error, load_function
 
 ARGUMENTS = ("data_source", "solution_str", "ground_truth", "extra_info")
 
+Call = Callable[[dict[str, Any]], Any]  # from one sample's arguments to what the reward function returns
+Binder = Callable[[Callable[..., Any], Mapping[str, Any]], Call]  # from the function and its options; runs at start-up
+
 
 @dataclass(frozen=True)
 class Setup:
-    reward: bytes  # pickled: the function, or its `file.py:name` or `package.module:name`; and its options
+    reward: bytes  # pickled: the function, or its `file.py:name` or `package.module:name`; its options; a `Binder`
     import_path: list[str]
 
 
@@ -44,9 +47,9 @@ def main() -> None:
     setup: Setup = connection.recv()
     sys.path[:] = setup.import_path
     try:
-        reference, options = cloudpickle.loads(setup.reward)
+        reference, options, bind = cloudpickle.loads(setup.reward)
         function = load_function(reference, "compute_score") if isinstance(reference, str) else reference
-        call = _bind(function, options)
+        call = bind(function, options)
     except (Exception, SystemExit) as error:
         connection.send((describe_error(error), False))
         return
@@ -88,16 +91,22 @@ def _die_when_closed(lifeline: int) -> None:
     fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
 
 
-def _bind(function: Callable[..., Any], options: Mapping[str, Any]) -> Callable[[dict[str, Any]], Any]:
-    """Call by keyword, with `options` and as many of `ARGUMENTS` as the function takes."""
+def by_keyword(
+    function: Callable[..., Any],
+    options: Mapping[str, Any],
+    offered: Sequence[str] = ARGUMENTS,
+    if_named: Sequence[str] = (),
+) -> Call:
+    """Call with `options`, and with as many of the other arguments as it takes. `**kwargs` takes only `offered`."""
     signature = inspect.signature(function)
     takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in signature.parameters.values())
-    names = [name for name in ARGUMENTS if takes_any or name in signature.parameters]
+    names = [name for name in offered if takes_any or name in signature.parameters]
+    names += [name for name in if_named if name in signature.parameters and name not in options]
     try:
         signature.bind(**dict.fromkeys(names), **options)
     except TypeError as error:
         raise TypeError(
-            f"{error}; it is called by keyword, with any of {', '.join(ARGUMENTS)} and reward.options"
+            f"{error}; it is called by keyword, with any of {', '.join([*offered, *if_named])} and reward.options"
         ) from None
     return lambda arguments: function(**{name: arguments[name] for name in names}, **options)
 
