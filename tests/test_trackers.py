@@ -18,6 +18,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+from PIL import Image
 
 from covey.recipe.settings import RunSettings
 from covey.run import trackers as package
@@ -96,8 +97,32 @@ def metrics(loss):
     return {"actor/pg_loss": float(loss), "actor/lr": 1e-6, "actor/grad_norm": math.inf, "actor/kl_loss": math.nan}
 
 
-def train(names, steps=5, **options):
+def draw(folder):
+    """Two pictures, whose files have one name."""
+    paths = [folder / "run" / color / "0.jpg" for color in ("red", "blue")]
+    for path in paths:
+        path.parent.mkdir(parents=True)
+        Image.new("RGB", (48, 32), path.parent.name).save(path)
+    return [{"input": MARKUP, "output": paths[0], "score": 0.5}, {"input": "四", "output": paths[1], "score": -1.0}]
+
+
+def film(folder):
+    import imageio_ffmpeg
+
+    writer = imageio_ffmpeg.write_frames(folder / "0.mp4", (16, 16))
+    for frame in (None, bytes(768), b"\xff" * 768):
+        writer.send(frame)
+    writer.close()
+    return [{"input": "a flash", "output": folder / "0.mp4", "score": 0.25}]
+
+
+def contents(samples):
+    return [sample["output"].read_bytes() for sample in samples]
+
+
+def train(names, steps=5, first_samples=(), **options):
     trackers = start(names, steps=steps, **options)
+    trackers.show(1, first_samples)
     for step in range(1, steps + 1):
         trackers.log(step, metrics(step))
     trackers.close(succeeded=False)
@@ -138,6 +163,7 @@ def processes_in(folder):
 
 
 # Every tracker, with no keys: a run logs steps 1 to 5, and is resumed from step 4.
+# It shows pictures at step 1, and text at step 4.
 
 
 class Resumed(logging.Handler):
@@ -156,7 +182,8 @@ def resumed(tmp_path_factory):
         isolate(patch, result.folder, server)
         patch.setattr(logging.getLogger(package.__name__), "handlers", [result])
         patch.setattr(package, "CLOSE_SECONDS", 300)  # five clients start at once, perhaps on a busy machine
-        train(ALL)
+        result.pictures = draw(result.folder)
+        train(ALL, first_samples=result.pictures)
         resume(ALL)
         result.processes = processes_in(result.folder)
         result.threads = [thread for thread in threading.enumerate() if thread.name.removeprefix("covey-") in ALL]
@@ -184,6 +211,21 @@ def test_the_file_has_one_valid_record_for_each_step(resumed):
     assert lines[3]["data"] == {**metrics(4), "actor/grad_norm": None, "actor/kl_loss": None, ACCURACY: 0.5}
 
 
+def test_the_file_keeps_the_paths_of_pictures_through_a_resume_and_has_no_text(resumed):
+    first, *others = read_lines(resumed.folder / "team/math/qwen/grpo.jsonl")
+    assert first["samples"] == [sample | {"output": str(sample["output"])} for sample in resumed.pictures]
+    assert [list(line) for line in others] == [["step", "data"]] * 5
+
+
+def test_the_file_drops_the_pictures_of_steps_that_are_run_again(server, tmp_path, caplog):
+    path, pictures = Path("team/math/qwen/grpo.jsonl"), [draw(tmp_path)[0] | {"score": math.nan}]
+    train(["file"], steps=1, first_samples=pictures)
+    assert read_lines(path)[0]["samples"][0]["score"] is None
+    path.write_text(path.read_text() + '{"step": 2, "da')
+    train(["file"], steps=1, history={0: metrics(0)})
+    assert ([list(line) for line in read_lines(path)], warnings(caplog)) == ([["step", "data"]] * 2, [])
+
+
 def read_tensorboard(folder, tag):
     from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
     from tensorboard.util.tensor_util import make_ndarray
@@ -203,12 +245,25 @@ def test_tensorboard_replaces_the_steps_that_are_run_again(resumed):
 def test_tensorboard_shows_samples_as_text(resumed, markdown):
     from tensorboard.plugins.text.text_plugin import text_array_to_html
 
-    [(step, table)] = read_tensorboard(resumed.folder / "tensorboard_log/team/math/qwen/grpo", "val/generations")
+    [_, (step, table)] = read_tensorboard(resumed.folder / "tensorboard_log/team/math/qwen/grpo", "val/generations")
     page = text_array_to_html(table, markdown)
     assert step == 4
     assert set(re.findall(r"<(\w+)", page)) == {"table", "tbody", "tr", "td", "pre"}
     cells = [html.unescape(cell) for cell in re.findall(r"<pre>(.*?)</pre>", page, re.DOTALL)]
     assert cells == ["input", "output", "score", "2 + 2?", MARKUP, "1.0", "\\ud800", "四", "0.0"]
+
+
+def cells_of(table):
+    return [[html.unescape(cell.decode()[5:-6]) for cell in row] for row in table[1:]]
+
+
+def test_tensorboard_shows_pictures_and_a_table_that_names_them(resumed):
+    folder = resumed.folder / "tensorboard_log/team/math/qwen/grpo"
+    [(step, table), _] = read_tensorboard(folder, "val/generations")
+    assert (step, cells_of(table)) == (1, [[MARKUP, "val/generations/0", "0.5"], ["四", "val/generations/1", "-1.0"]])
+    for number, content in enumerate(contents(resumed.pictures)):
+        [(step, image)] = read_tensorboard(folder, f"val/generations/{number}")
+        assert (step, list(image)) == (1, [b"48", b"32", content])
 
 
 def read_wandb(folder, kind):
@@ -245,6 +300,20 @@ def test_wandb_continues_the_run_with_rows_that_rise(resumed):
     assert json.loads(table.read_text())["data"] == [[4, "2 + 2?", MARKUP, 1], [4, "\\ud800", "四", 0]]
 
 
+def read_wandb_media(folder):
+    """The rows of the first table, with the type and the content of each one's file."""
+    entries = next(read_wandb(folder, "artifact")).manifest.contents
+    files = {entry.path: Path(entry.local_path).read_bytes() for entry in entries}
+    [table] = [json.loads(content) for path, content in files.items() if path.endswith(".table.json")]
+    return [[step, prompt, cell["_type"], files[cell["path"]], score] for step, prompt, cell, score in table["data"]]
+
+
+def test_wandb_shows_pictures_in_its_table(resumed):
+    red, blue = contents(resumed.pictures)
+    rows = read_wandb_media(resumed.folder / "run/trackers")
+    assert rows == [[1, MARKUP, "image-file", red, 0.5], [1, "四", "image-file", blue, -1]]
+
+
 @pytest.fixture
 def read_mlflow(monkeypatch):
     monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
@@ -270,6 +339,16 @@ def test_mlflow_continues_the_run_though_a_setting_changed(resumed, read_mlflow)
     assert json.loads(samples.read_text())[0] == SAMPLES[0]
 
 
+def read_mlflow_media(folder):
+    [index] = folder.glob("*/*/artifacts/val_step1.json")
+    return [row | {"output": (index.parent / row["output"]).read_bytes()} for row in json.loads(index.read_text())]
+
+
+def test_mlflow_stores_pictures_beside_their_prompts_and_scores(resumed):
+    expected = [sample | {"output": sample["output"].read_bytes()} for sample in resumed.pictures]
+    assert read_mlflow_media(resumed.folder / "mlruns") == expected
+
+
 def read_swanlab(folder, kind):
     from swanlab.proto.swanlab.record.v1.record_pb2 import Record
     from swanlab.sdk.internal.core_python.store import DataStoreReader
@@ -292,10 +371,25 @@ def test_swanlab_continues_the_run(resumed):
     assert f"2 + 2?\n\n{MARKUP}" in {path.read_text() for path in folder.glob("run-*/media/text/*")}
 
 
+def read_swanlab_media(folder, kind):
+    [media] = [media for media in read_swanlab(folder, "media") if (media.key, media.step) == ("val/generations", 1)]
+    return [(item.caption, *folder.glob(f"run-*/media/{kind}/{item.filename}")) for item in media.value.items]
+
+
+def test_swanlab_shows_pictures_with_captions(resumed):
+    captions, paths = zip(*read_swanlab_media(resumed.folder / "run/trackers/swanlab", "image"), strict=True)
+    assert captions == (f"score 0.5: {MARKUP}", "score -1: 四")
+    for path, sample in zip(paths, resumed.pictures, strict=True):
+        with Image.open(path) as shown, Image.open(sample["output"]) as drawn:
+            assert shown.tobytes() == drawn.tobytes()
+
+
 # The real clients, told where to log.
 
 
-def test_the_environment_chooses_modes_and_places(server, monkeypatch, tmp_path, caplog, capfd, read_mlflow):
+def test_the_environment_chooses_modes_and_places_and_a_video_reaches_each(
+    server, monkeypatch, tmp_path, caplog, capfd, read_mlflow
+):
     for name, value in {
         "VERL_FILE_LOGGER_PATH": "here/metrics.jsonl",
         "VERL_FILE_LOGGER_ROOT": "unused",
@@ -309,7 +403,8 @@ def test_the_environment_chooses_modes_and_places(server, monkeypatch, tmp_path,
     }.items():
         monkeypatch.setenv(name, value)
     monkeypatch.setattr(package, "CLOSE_SECONDS", 300)
-    train(ALL, steps=1)
+    videos = film(tmp_path)  # here, since starting the clients once more would take seconds
+    train(ALL, steps=1, first_samples=videos)
 
     assert (warnings(caplog), server.requests, capfd.readouterr()) == ([], [], ("", ""))
     assert len(read_lines("here/metrics.jsonl")) == 1
@@ -317,6 +412,15 @@ def test_the_environment_chooses_modes_and_places(server, monkeypatch, tmp_path,
     assert {run.entity for run in read_wandb(tmp_path / "weights", "run")} == {"lab"}
     assert [run.info.status for run in read_mlflow(tmp_path / "store")[1]] == ["FAILED"]
     assert len(list(read_swanlab(tmp_path / "swan", "start"))) == 1
+
+    [video], [content] = videos, contents(videos)
+    assert read_lines("here/metrics.jsonl")[0]["samples"] == [video | {"output": str(video["output"])}]
+    [(_, table)] = read_tensorboard("events", "val/generations")
+    assert cells_of(table) == [["a flash", str(video["output"]), "0.25"]]
+    assert read_wandb_media(tmp_path / "weights") == [[1, "a flash", "video-file", content, 0.25]]
+    assert read_mlflow_media(tmp_path / "store") == [video | {"output": content}]
+    [(caption, path)] = read_swanlab_media(tmp_path / "swan", "video")
+    assert (caption, path.read_bytes()) == ("score 0.25: a flash", content)
 
 
 def test_a_fresh_run_of_the_same_name_starts_again(server, monkeypatch, tmp_path, read_mlflow):

@@ -48,7 +48,10 @@ class Trackers:
             relay.submit("log", step, dict(values))
 
     def show(self, step: int, samples: Sequence[Mapping[str, Any]]) -> None:
-        """Send validation samples, each with an `input`, an `output` and a `score`, before their step is logged."""
+        """Send validation samples, each with an `input`, an `output` and a `score`, before their step is logged.
+
+        An output is text, or the absolute `Path` of a .jpg or an .mp4. The trackers read that later, so it must stay.
+        """
         if not samples:
             return
         rows = [Sample(_encodable(row["input"]), _encodable(row["output"]), row["score"]) for row in samples]
@@ -69,6 +72,6 @@ class Trackers:
                 relay.kill()
 
 
-def _encodable(text: str) -> str:
+def _encodable(value: Any) -> Any:
     """Half of a surrogate pair has no UTF-8 form, and would cost the whole table."""
-    return text.encode(errors="backslashreplace").decode()
+    return value if isinstance(value, Path) else value.encode(errors="backslashreplace").decode()

@@ -20,8 +20,12 @@ class Run:
 
 class Sample(NamedTuple):
     input: str
-    output: str
+    output: str | Path  # text, or a picture's or a video's file
     score: float
+
+    @property
+    def is_video(self) -> bool:
+        return isinstance(self.output, Path) and self.output.suffix == ".mp4"
 
 
 class Client(Protocol):

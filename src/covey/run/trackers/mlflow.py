@@ -3,6 +3,8 @@
 import json
 import os
 import re
+import shutil
+import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -35,10 +37,21 @@ class Tracker:
         mlflow.log_metrics({_allowed(name): value for name, value in values.items()}, step=step)
 
     def show(self, step: int, samples: Sequence[Sample]) -> None:
-        mlflow.log_text(json.dumps([sample._asdict() for sample in samples], indent=2), f"val_step{step}.json")
+        name, records = f"val_step{step}", [sample._asdict() for sample in samples]
+        for number, sample in enumerate(samples):
+            if isinstance(sample.output, Path):
+                records[number]["output"] = _upload(sample.output, name, f"{number}{sample.output.suffix}")
+        mlflow.log_text(json.dumps(records, indent=2), f"{name}.json")
 
     def close(self, succeeded: bool) -> None:
         mlflow.end_run("FINISHED" if succeeded else "FAILED")
+
+
+def _upload(path: Path, folder: str, name: str) -> str:
+    """From a copy, since an artifact takes its file's name."""
+    with tempfile.TemporaryDirectory() as scratch:
+        mlflow.log_artifact(shutil.copyfile(path, Path(scratch, name)), folder)
+    return f"{folder}/{name}"
 
 
 def _flatten(config: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:

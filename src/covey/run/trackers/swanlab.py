@@ -5,6 +5,7 @@ import re
 import shlex
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import swanlab
 
@@ -39,8 +40,15 @@ class Tracker:
         self._run.log(values, step=step)
 
     def show(self, step: int, samples: Sequence[Sample]) -> None:
-        texts = [swanlab.Text(f"{row.input}\n\n{row.output}", caption=f"score {row.score:g}") for row in samples]
-        self._run.log({SAMPLES_NAME: texts}, step=step)
+        self._run.log({SAMPLES_NAME: [_media(sample) for sample in samples]}, step=step)
 
     def close(self, succeeded: bool) -> None:
         self._run.finish("success" if succeeded else "aborted")
+
+
+def _media(sample: Sample) -> Any:
+    score = f"score {sample.score:g}"
+    if isinstance(sample.output, str):
+        return swanlab.Text(f"{sample.input}\n\n{sample.output}", caption=score)
+    kind = swanlab.Video if sample.is_video else swanlab.Image
+    return kind(str(sample.output), caption=f"{score}: {sample.input}")

@@ -30,11 +30,24 @@ class Tracker:
         self._write(step, summary=Summary(value=scalars))
 
     def show(self, step: int, samples: Sequence[Sample]) -> None:
-        table = [[_verbatim(str(cell)) for cell in row] for row in [Sample._fields, *samples]]
+        """A picture can have no caption here, so its row of the table names it. A video's row gives its path."""
+        rows = [Sample._fields, *(self._draw(step, number, sample) for number, sample in enumerate(samples))]
+        table = [[_verbatim(str(cell)) for cell in row] for row in rows]
         self._write(step, summary=text_pb(SAMPLES_NAME, table))
 
     def close(self, succeeded: bool) -> None:
         self._writer.close()
+
+    def _draw(self, step: int, number: int, sample: Sample) -> Sample:
+        if isinstance(sample.output, str) or sample.is_video:
+            return sample
+        from PIL import Image  # which older TensorBoards do not install, and a text run does not need
+
+        tag = f"{SAMPLES_NAME}/{number}"
+        with Image.open(sample.output) as file:
+            image = Summary.Image(width=file.width, height=file.height, encoded_image_string=sample.output.read_bytes())
+        self._write(step, summary=Summary(value=[Summary.Value(tag=tag, image=image)]))
+        return sample._replace(output=tag)
 
     def _write(self, step: int, **content: Any) -> None:
         self._writer.add_event(Event(wall_time=time.time(), step=step, **content))

@@ -52,7 +52,8 @@ class Tracker:
         self._add(step, values, ends_row=True)
 
     def show(self, step: int, samples: Sequence[Sample]) -> None:
-        table = wandb.Table(columns=["step", *Sample._fields], data=[[step, *sample] for sample in samples])
+        rows = [[step, sample.input, _cell(sample), sample.score] for sample in samples]
+        table = wandb.Table(columns=["step", *Sample._fields], data=rows)
         self._add(step, {SAMPLES_NAME: table}, ends_row=False)
 
     def close(self, succeeded: bool) -> None:
@@ -63,6 +64,12 @@ class Tracker:
         self._next_row = row + 1 if ends_row else row
         self._counter.write_text(str(row + 1))
         self._run.log({**data, _AXIS: step}, step=row, commit=ends_row)
+
+
+def _cell(sample: Sample) -> Any:
+    if isinstance(sample.output, str):
+        return sample.output
+    return wandb.Video(sample.output) if sample.is_video else wandb.Image(sample.output)
 
 
 def _lacks_key() -> bool:
