@@ -5,7 +5,7 @@ from typing import Any
 
 import diffusers
 import torch
-from diffusers.pipelines.stable_diffusion_3.pipeline_stable_diffusion_3 import calculate_shift
+from diffusers.pipelines.qwenimage.pipeline_qwenimage import calculate_shift  # SD3's own copy warns on import
 from torch import Tensor
 
 from covey.diffusion.families.family import Family, Text, check_size
