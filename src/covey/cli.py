@@ -37,7 +37,7 @@ def _show_version(asked: bool) -> None:
 def options(
     version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
 ) -> None:
-    """Post-train language models by reinforcement learning."""
+    """Post-train language and diffusion models by reinforcement learning."""
 
 
 @app.command()
@@ -64,7 +64,7 @@ def export(
     dtype: Annotated[Dtype | None, typer.Option(help="Round the weights. By default they stay as stored.")] = None,
     trust_remote_code: Annotated[bool, typer.Option("--trust-remote-code", help="Run the model's own code.")] = False,
 ) -> None:
-    """Write a checkpoint, covey's or verl's, as a folder that Transformers or PEFT loads."""
+    """Write a checkpoint, covey's or verl's, as a folder that Transformers, PEFT or Diffusers loads."""
     from covey.export import export as write
 
     print(write(checkpoint.expanduser(), out.expanduser(), "merged" if merge else "alone", dtype, trust_remote_code))
@@ -75,7 +75,7 @@ def translate(
     module: Annotated[str, typer.Argument(help="What follows `python -m`, such as verl.trainer.main_ppo.")],
     arguments: Annotated[list[str] | None, typer.Argument(metavar="[ARG]...", help="The rest of the command.")] = None,
 ) -> None:
-    """Print the recipe that equals a verl command. Notices go to standard error."""
+    """Print the recipe that equals a verl or VeRL-Omni command. Notices go to standard error."""
     gc.disable()  # this process lives under a second, and collecting would take a good part of that
     from covey import compat
 
@@ -106,6 +106,25 @@ def math(
     from covey.data.math import prepare
 
     _report(prepare(out.expanduser(), source and source.expanduser()))
+
+
+@data_app.command()
+def ocr(
+    source: Annotated[Path, typer.Option(help="A folder with train.txt and test.txt.")] = Path("~/data/ocr"),
+    out: Annotated[Path | None, typer.Option(help="The folder to write to. By default, SOURCE/LAYOUT.")] = None,
+    layout: Annotated[
+        Literal["qwen_image", "sd3"],
+        typer.Option(help="sd3 has no system message or negative prompt, and suits Wan too."),
+    ] = "qwen_image",
+) -> None:
+    """Write prompts for text in pictures as train.parquet and test.parquet.
+
+    Each line is a prompt, and its first text in double quotes is what the picture should show. The usual prompts are
+    Flow-GRPO's (Jie Liu and others, MIT licence): https://github.com/yifan123/flow_grpo/tree/main/dataset/ocr
+    """
+    from covey.data.ocr import prepare
+
+    _report(prepare((out or source / layout).expanduser(), source.expanduser(), layout))
 
 
 def _report(written: dict[Path, int]) -> None:

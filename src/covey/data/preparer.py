@@ -37,13 +37,7 @@ class Preparer:
             if target.resolve() in map(Path.resolve, paths):
                 raise UserError(f"Writing to {out} would replace the files that are read. Choose another folder.")
             tables[target] = self._convert(paths, split)
-        try:
-            out.mkdir(parents=True, exist_ok=True)
-            for target, table in tables.items():
-                pyarrow.parquet.write_table(table, target)
-        except OSError as error:
-            raise UserError(f"Cannot write to {out}: {error.strerror or error}. Choose another folder.") from None
-        return {target: table.num_rows for target, table in tables.items()}
+        return write_tables(out, tables)
 
     def _download(self) -> Path:
         from huggingface_hub import snapshot_download
@@ -86,3 +80,13 @@ class Preparer:
             return pyarrow.Table.from_pylist(rows)
         except (pyarrow.ArrowException, UnicodeError) as error:
             raise UserError(f"{paths[0]} holds broken text, or a column of mixed types: {error}.") from None
+
+
+def write_tables(out: Path, tables: dict[Path, pyarrow.Table]) -> dict[Path, int]:
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+        for target, table in tables.items():
+            pyarrow.parquet.write_table(table, target)
+    except OSError as error:
+        raise UserError(f"Cannot write to {out}: {error.strerror or error}. Choose another folder.") from None
+    return {target: table.num_rows for target, table in tables.items()}

@@ -1,32 +1,58 @@
-"""The command line of verl's preprocessing scripts, for those in `examples/data_preprocess`."""
+"""The command lines of verl's and VeRL-Omni's preprocessing scripts, for those in `examples/`."""
 
 import argparse
 from collections.abc import Callable
 from pathlib import Path
 
-from covey.data import remote
+from covey.data import ocr, remote
 from covey.errors import UserError
 
 
 def main(prepare: Callable[[Path, Path | None], dict[Path, int]], default_out: str) -> None:
-    parser = argparse.ArgumentParser(description="Write the dataset as train.parquet and test.parquet.")
+    parser = _parser()
     parser.add_argument("--local_save_dir", default=default_out, help="the folder to write to (%(default)s)")
     parser.add_argument("--local_dir", help="an older name for --local_save_dir, which it overrides")
     parser.add_argument("--local_dataset_path", help="a folder with the dataset, to read in place of the Hub")
-    parser.add_argument("--hdfs_dir", help="a URL, such as hdfs://... or s3://..., to copy the written folder into")
     flags = parser.parse_args()
+    source = Path(flags.local_dataset_path).expanduser() if flags.local_dataset_path else None
+    _run(
+        parser,
+        lambda out: prepare(out, source),
+        "--local_save_dir",
+        flags.local_dir or flags.local_save_dir,
+        flags.hdfs_dir,
+    )
 
-    out = flags.local_dir or flags.local_save_dir
+
+def ocr_main(layout: ocr.Layout) -> None:
+    parser = _parser()
+    parser.add_argument(
+        "--input_dir", default="~/data/ocr", help="the folder with train.txt and test.txt (%(default)s)"
+    )
+    parser.add_argument("--output_dir", default=f"~/data/ocr/{layout}", help="the folder to write to (%(default)s)")
+    flags = parser.parse_args()
+    source = Path(flags.input_dir).expanduser()
+    _run(parser, lambda out: ocr.prepare(out, source, layout), "--output_dir", flags.output_dir, flags.hdfs_dir)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description="Write the dataset as train.parquet and test.parquet.")
+    parser.add_argument("--hdfs_dir", help="a URL, such as hdfs://... or s3://..., to copy the written folder into")
+    return parser
+
+
+def _run(
+    parser: argparse.ArgumentParser, prepare: Callable[[Path], dict[Path, int]], flag: str, out: str, url: str | None
+) -> None:
     try:
         if not out or "://" in out:
-            raise UserError(f"--local_save_dir should be a local folder, but is {out!r}. A URL goes in --hdfs_dir.")
-        source = Path(flags.local_dataset_path).expanduser() if flags.local_dataset_path else None
-        written = prepare(Path(out).expanduser(), source)
+            raise UserError(f"{flag} should be a local folder, but is {out!r}. A URL goes in --hdfs_dir.")
+        written = prepare(Path(out).expanduser())
         for path, num_rows in written.items():
             print(f"Wrote {num_rows:,} rows to {path}.")
-        if flags.hdfs_dir:
+        if url:
             for path in written:
-                _upload(path, flags.hdfs_dir)
+                _upload(path, url)
     except UserError as error:
         parser.exit(2, f"Error: {error}\n")
 
