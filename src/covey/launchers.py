@@ -13,7 +13,7 @@ from covey.exits import exit_status
 _USAGE = """\
 usage: python -m {module} [--config-path DIR] [--config-name NAME] [KEY=VALUE ...]
 
-Trains with covey, from verl's command line. +covey.KEY=VALUE sets any of covey's own settings.
+Trains with covey, from verl's or VeRL-Omni's command line. +covey.KEY=VALUE sets any of covey's own settings.
 `covey translate {module} ...` prints the recipe and does not train. docs/verl.md lists the differences."""
 
 

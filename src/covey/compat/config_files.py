@@ -27,6 +27,11 @@ _STOCK_OPTIONS = {
     "reward_model": ["dp_reward_model", "dp_reward_loop"],
     "algorithm": ["rollout_correction"],
     "distillation": ["distillation"],
+    "diffusion/actor": ["dp_diffusion_actor"],
+    "diffusion/ref": ["dp_diffusion_ref"],
+    "diffusion/rollout": ["diffusion_rollout"],
+    "diffusion/model": ["diffusion_model"],
+    "diffusion/model_engine": ["dp_diffusion"],
 }
 
 
@@ -34,17 +39,17 @@ class MissingConfigError(UserError):
     pass
 
 
-def read_config(folder: str | None, name: str | None, base: str) -> dict[str, Any]:
-    """With interpolations as written. `base` names verl's own config, which counts as empty unless it is there."""
+def read_config(folder: str | None, name: str | None, package: str, base: str) -> dict[str, Any]:
+    """With interpolations as written. `base` names the package's own config, which is empty unless it is there."""
     name = (name or base).removesuffix(".yaml")
     if folder is None and name == base:
         return {}
-    path = _find(folder or ".", name)
+    path = _find(package, folder or ".", name)
     if path is None:
-        if name == base and Path("verl/trainer", folder or "").parts[-3:] == ("verl", "trainer", "config"):
+        if name == base and Path(package, "trainer", folder or "").parts[-3:] == (package, "trainer", "config"):
             return {}
         _refuse_other_engines(name)
-        raise MissingConfigError(f"There is no config {name}.yaml in {folder or '.'}. Check --config-path.")
+        raise MissingConfigError(f"There is no config {name}.yaml in {folder or 'this folder'}. Check --config-path.")
 
     store = ConfigStore.instance()  # Hydra looks here last
     store.store(base, {})
@@ -68,9 +73,9 @@ def read_config(folder: str | None, name: str | None, base: str) -> dict[str, An
     return {str(key): value for key, value in tree.items()}
 
 
-def _find(folder: str, name: str) -> Path | None:
+def _find(package: str, folder: str, name: str) -> Path | None:
     """verl counts a relative folder from its own source. Commands also give it from where they are run."""
-    places = (Path("verl/trainer", Path(folder).expanduser()), Path(folder).expanduser())
+    places = (Path(package, "trainer", Path(folder).expanduser()), Path(folder).expanduser())
     paths = (Path(os.path.normpath(place / f"{name}.yaml")).absolute() for place in places)
     return next((path for path in paths if path.is_file()), None)
 

@@ -4,13 +4,19 @@ import difflib
 import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from covey.compat.grammar import Command
+from covey.compat.grammar import Command, Program
 from covey.errors import UserError
+
+# Sections whose keys a notice names all at once.
+_GROUPS = (
+    *("profiler", "global_profiler", "engine_kwargs", "ray_kwargs"),
+    *("turbo_config", "trace", "hydra", "extra_tokenizers"),
+)
 
 
 class Mapped(NamedTuple):
@@ -44,6 +50,17 @@ class KeyTables:
     refused: Sequence[Refused]
     ignored: Sequence[Ignored]
     hints: Mapping[str, str]  # for an unknown key, the one to suggest
+    synonyms: Mapping[tuple[str, str], str] = field(default_factory=dict)  # a key's value, and what is meant by it
+
+    def program(self, package: str, config: str, other_defaults: Mapping[str, Any], addable: Sequence[str]) -> Program:
+        return Program(
+            package,
+            config,
+            {**{key: mapped.default for key, mapped in self.mapped.items()}, **other_defaults},
+            is_set=lambda key: key in self.mapped and not key.startswith(tuple(addable)),
+            is_stock=lambda key, value: key in other_defaults and value == other_defaults[key],
+            check_features=self.check_features,
+        )
 
     def check_features(self, command: Command) -> None:
         needs = defaultdict(list)
@@ -76,10 +93,10 @@ class KeyTables:
         return key in self.mapped or key in self.older or key.startswith(self._open_maps)
 
     def _refusal(self, key: str) -> Refused | None:
-        return None if self._mapped(key) else next((r for r in self.refused if _matches(key, r.patterns)), None)
+        return None if self._mapped(key) else next((r for r in self.refused if matches(key, r.patterns)), None)
 
     def _reason_to_ignore(self, key: str) -> str | None:
-        return next((ignored.reason for ignored in self.ignored if _matches(key, ignored.patterns)), None)
+        return next((ignored.reason for ignored in self.ignored if matches(key, ignored.patterns)), None)
 
     def _is_variable(self, key: str, command: Command) -> bool:
         """One of the user's own, which another value refers to."""
@@ -138,7 +155,7 @@ class Values:
             raise UserError(f"{' and '.join(changed)} are two spellings of one key, and differ. Give only one.")
         name, value = next(iter(changed.items()), (key, self._command[key] if key not in found else default))
         _check_type(name, value, default)
-        return value
+        return self._tables.synonyms.get((key, str(value)), value)
 
     def spellings_given(self, key: str) -> list[str]:
         names = [key, *(old for old, new in self._tables.older.items() if new == key)]
@@ -146,7 +163,7 @@ class Values:
 
     def given(self, *patterns: str) -> list[str]:
         """The mapped keys that match and are in the command, as they are spelt there."""
-        keys = [key for key in self._tables.mapped if _matches(key, patterns)]
+        keys = [key for key in self._tables.mapped if matches(key, patterns)]
         return [name for key in keys for name in self.spellings_given(key) if self._command[name] is not None]
 
 
@@ -163,13 +180,12 @@ def _check_type(key: str, value: Any, default: Any) -> None:
         raise UserError(f"{key} is {value!r}, but should be {wanted}.")
 
 
-def _matches(key: str, patterns: Sequence[str]) -> bool:
+def matches(key: str, patterns: Sequence[str]) -> bool:
     return any(fnmatchcase(key, pattern) if "*" in pattern else key == pattern for pattern in patterns)
 
 
 def _short(key: str) -> str:
     """A pasted command has dozens of these, and many differ only in the role that they are for."""
     parts = key.split(".")
-    groups = ("profiler", "global_profiler", "engine_kwargs", "ray_kwargs", "turbo_config", "trace", "hydra")
-    group = next((part for part in parts[:-1] if part in groups), None)
+    group = next((part for part in parts[:-1] if part in _GROUPS), None)
     return f"{group}.*" if group else ".".join(parts[-2:]) if len(parts[-1]) < 9 else parts[-1]

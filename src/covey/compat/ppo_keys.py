@@ -319,6 +319,10 @@ _REWARD_MODEL_NAMES = """
     n_gpus_per_node enable_resource_pool reward_loop_class_name
 """
 
+FOR_SPEED = "they tune only speed and memory, which covey plans itself"
+SWITCHED_OFF = "they belong to features that this command does not switch on"
+IDLE = "they do nothing in verl either"
+
 IGNORED = [
     Ignored(
         [
@@ -344,7 +348,7 @@ IGNORED = [
             *("ray_kwargs.*", "ray_init.*", "transfer_queue.*", "algorithm.filter_groups.max_inflight_gen_batches"),
             *(f"{MODEL}.lora.merge", f"{REF}.model.override_config.attn_implementation"),
         ],
-        "they tune only speed and memory, which covey plans itself",
+        FOR_SPEED,
     ),
     Ignored(
         [
@@ -371,7 +375,7 @@ IGNORED = [
             *under(f"{ACTOR} {REF} critic", "rollout_n"),
             *under("critic.model", "tokenizer_path custom_chat_template"),
         ],
-        "they do nothing in verl either",
+        IDLE,
     ),
     Ignored(
         [
@@ -386,7 +390,7 @@ IGNORED = [
             *("sandbox_fusion.*", "distillation.*", "algorithm.pf_ppo.*", "skip.*"),
             *("*.qat", "*.qat.*", "*.router_replay.*"),
         ],
-        "they belong to features that this command does not switch on",
+        SWITCHED_OFF,
     ),
 ]
 

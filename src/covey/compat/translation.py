@@ -19,7 +19,8 @@ class Translation:
         return in_verls_words(message, self.keys)
 
     def as_yaml(self) -> str:
-        settings = self.recipe.model_dump(mode="json", exclude_defaults=True)
+        drawn = {"seed"} - self.recipe.model_fields_set  # so that each run of the printed recipe draws its own
+        settings = self.recipe.model_dump(mode="json", exclude_defaults=True, exclude=drawn)
         return to_yaml({section: values for section, values in settings.items() if values != {}})
 
 

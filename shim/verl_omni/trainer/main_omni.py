@@ -1,0 +1,13 @@
+"""`python -m verl_omni.trainer.main_omni`: says that covey cannot train omni models yet."""
+
+import sys
+
+from covey import launchers
+
+
+def main() -> None:
+    launchers.train("verl_omni.trainer.main_omni", sys.argv[1:])
+
+
+if __name__ == "__main__":
+    main()

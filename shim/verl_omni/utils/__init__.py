@@ -1,0 +1,1 @@
+"""The helpers that reward files written for VeRL-Omni import."""

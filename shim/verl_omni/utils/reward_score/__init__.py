@@ -1,0 +1,1 @@
+"""covey's rewards for images, under VeRL-Omni's names."""

@@ -1,0 +1,157 @@
+"""The readers of keys that VeRL-Omni takes over from verl."""
+
+from typing import Any, get_args
+
+from covey.compat.ppo_keys import ACTOR, CORRECTION, MODEL, OPTIMIZERS, ROLLOUT
+from covey.compat.reading import Reading
+from covey.errors import UserError
+from covey.recipe.settings import Tracker
+from covey.seeds import derive_key
+
+_DTYPES = {"fp32": "float32", "float32": "float32", "bf16": "bfloat16", "bfloat16": "bfloat16"}
+
+
+def prompts(reading: Reading) -> None:
+    values, settings = reading.values, reading.settings
+    if values["data.filter_overlong_prompts"]:
+        settings["data.overlong"] = "drop"
+    settings["data.shuffle_val"] = bool(settings["data.shuffle"] and settings["data.max_val_rows"])
+    limits = values["data.max_prompt_length"], values[f"{ROLLOUT}.prompt_length"]
+    settings["data.max_prompt_length"] = min(limits) if all(isinstance(n, int) for n in limits) else limits[1]
+
+
+def seed(reading: Reading, adds_nothing: int | None) -> None:
+    """verl has a seed for the data's order and one for sampling. covey has one, which must follow both."""
+    data_seed, sampling_seed = reading.values["data.seed"], reading.values[f"{ROLLOUT}.seed"]
+    if data_seed is None or sampling_seed in (None, adds_nothing):
+        reading.settings["seed"] = sampling_seed if data_seed is None else data_seed
+    else:
+        reading.settings["seed"] = derive_key(data_seed, sampling_seed) % 2**31
+
+
+def lora(reading: Reading) -> None:
+    values, settings = reading.values, reading.settings
+    names = {"rank": "lora_rank", "alpha": "lora_alpha", "targets": "target_modules", "exclude": "exclude_modules"}
+    keys = {f"lora.{ours}": f"{MODEL}.{theirs}" for ours, theirs in names.items()}
+    if settings["lora.adapter"]:
+        if values.given(*keys.values()):
+            reading.notices.append("The adapter in lora_adapter_path brings its own rank, alpha and targets.")
+    elif (values[f"{MODEL}.lora_rank"] or 0) > 0:
+        settings |= {setting: values[key] for setting, key in keys.items()}
+    else:
+        reading.no_effect(list(keys.values())[1:], f"{MODEL}.lora_rank above 0")
+
+
+def is_float32(reading: Reading, key: str) -> bool:
+    return _DTYPES[reading.choice(key, list(_DTYPES))] == "float32"
+
+
+def function_reference(path: str, name: str | None) -> str:
+    if path.startswith("pkg://"):
+        path = path.removeprefix("pkg://").replace("/", ".")
+    elif "/" not in (path := path.removeprefix("file://")) and not path.endswith(".py"):
+        path = f"./{path}"
+    return f"{path}:{name or 'compute_score'}"
+
+
+def importance_weights(reading: Reading) -> None:
+    values, settings = reading.values, reading.settings
+    if kind := values[f"{CORRECTION}.rollout_is"]:
+        settings |= {
+            "correction.weights": kind,
+            "correction.normalize": values[f"{CORRECTION}.rollout_is_batch_normalize"],
+        }
+        if (threshold := values[f"{CORRECTION}.rollout_is_threshold"]) is not None:
+            *low, high = _bounds(threshold, "rollout_is_threshold")
+            settings |= {"correction.min_weight": low[0] if low else None, "correction.max_weight": high}
+            if high < 1:
+                reading.notices.append(f"Every weight is cut to {high}. Hydra reads 0.5_2 as 0.52; write 0.5_2.0.")
+    else:
+        reading.no_effect([f"{CORRECTION}.rollout_is_*"], f"{CORRECTION}.rollout_is")
+
+
+def rejection(reading: Reading) -> None:
+    values, settings = reading.values, reading.settings
+    if not (tests := _listed(values[f"{CORRECTION}.rollout_rs"])):
+        reading.no_effect([f"{CORRECTION}.rollout_rs_threshold"], f"{CORRECTION}.rollout_rs")
+        return
+    bounds = [_bounds(text, "rollout_rs_threshold") for text in _listed(values[f"{CORRECTION}.rollout_rs_threshold"])]
+    if len(bounds) not in (1, len(tests)):
+        raise UserError(f"{CORRECTION}.rollout_rs_threshold needs one value, or one for each test in rollout_rs.")
+    pairs = zip(tests, bounds * (len(tests) // len(bounds)), strict=True)
+    settings["correction.reject"] = {test: bound[0] if len(bound) == 1 else bound for test, bound in pairs}
+
+
+def _listed(value: Any) -> list[str]:
+    return [part.strip() for item in as_list(value) for part in str(item).split(",") if part.strip()]
+
+
+def _bounds(value: Any, name: str) -> list[float]:
+    try:
+        bounds = [float(part) for part in str(value).split("_")]
+    except ValueError:
+        bounds = []
+    if len(bounds) not in (1, 2):
+        raise UserError(f"{CORRECTION}.{name} is {value!r}, but should be like 2.0, or like 0.5_2.0 for two bounds.")
+    return bounds
+
+
+def optimizer(reading: Reading, section: str = "optimizer") -> None:
+    key = f"{OPTIMIZERS[section]}.override_optimizer_config"
+    for name, value in (reading.values[key] or {}).items():
+        if name in ("eps", "betas", "weight_decay", "lr"):
+            reading.settings[f"{section}.{name}"] = value
+        elif name in ("fused", "foreach", "capturable"):
+            reading.notices.append(f"Ignored {key}.{name}: covey's AdamW is always fused.")
+        elif value:
+            raise UserError(f"This command needs an option that covey's AdamW does not have ({key}.{name}).")
+
+
+def length(reading: Reading) -> None:
+    values, settings = reading.values, reading.settings
+    if (steps := values["trainer.total_training_steps"]) is None:
+        settings["train.epochs"] = values["trainer.total_epochs"]
+    else:
+        settings |= {"train.steps": steps, "train.max_epochs": values["trainer.total_epochs"]}
+    settings["validation.after_training"] = settings["validation.every"] is not None
+
+
+def run(reading: Reading) -> None:
+    values, settings = reading.values, reading.settings
+    settings |= {"run.reuse_dir": True, "run.save_model": False, "run.dump_samples": False}
+
+    mode = reading.choice("trainer.resume_mode", ["auto", "disable", "resume_path"])
+    settings["checkpoint.resume"] = {"auto": "auto", "disable": "never"}.get(mode) or values["trainer.resume_from_path"]
+    if mode != "resume_path":
+        reading.no_effect(["trainer.resume_from_path"], "trainer.resume_mode=resume_path")
+    elif not settings["checkpoint.resume"]:
+        raise UserError("trainer.resume_mode is resume_path, so trainer.resume_from_path must name a checkpoint.")
+    saved, whole = as_list(values[f"{ACTOR}.checkpoint.save_contents"]), ("model", "optimizer", "extra")
+    settings["checkpoint.export"] = "hf_model" in saved
+    if not all(part in saved for part in whole):
+        reading.notices.append("Checkpoints hold the optimiser too, whatever save_contents says, so that they resume.")
+    for key in values.given("*.load_contents"):
+        if values[key] != saved and not all(part in as_list(values[key]) for part in whole):
+            raise UserError(
+                f"This command needs to resume only a part of a checkpoint ({key}). To start from its weights alone, "
+                f"run `covey export` on it, and set {MODEL}.path to the result."
+            )
+
+    loggers = [name for name in _listed(values["trainer.logger"]) if name != "console"]
+    settings["run.trackers"] = [name for name in dict.fromkeys(loggers) if name in get_args(Tracker)]
+    if others := [name for name in loggers if name not in get_args(Tracker)]:
+        known = ", ".join(get_args(Tracker))
+        reading.notices.append(f"Nothing is logged to {', '.join(others)}. covey has console, {known}.")
+
+    device = reading.choice("trainer.device", ["cuda", "cpu", "npu"]) if values.given("trainer.device") else "auto"
+    settings["system.device"] = "auto" if device == "npu" else device
+    if device == "npu":
+        reading.notices.append("covey cannot use an NPU yet. It takes a GPU if there is one, and else the CPU.")
+    if (count := (values["trainer.n_gpus_per_node"] or 1) * (values["trainer.nnodes"] or 1)) > 1:
+        reading.notices.append(f"This runs on one device, not {count}. That changes its speed, and not what it learns.")
+    if (engine := values[f"{ROLLOUT}.name"]) not in (None, "covey", "???"):
+        reading.notices.append(f"covey's own engine does the sampling, in place of {engine}.")
+
+
+def as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [] if value is None else [value]
