@@ -6,7 +6,7 @@ import pytest
 
 import covey
 from covey.recipe import bundled_names, load_recipe
-from covey.recipe.notices import notices
+from covey.recipe.notices import text_notices
 from covey.recipe.reference import settings_page
 
 MINIMAL = "model: {path: m}\ndata: {train_files: a.jsonl}\n"
@@ -14,7 +14,7 @@ MINIMAL = "model: {path: m}\ndata: {train_files: a.jsonl}\n"
 
 @pytest.mark.parametrize("name", bundled_names())
 def test_a_bundled_recipe_loads_without_a_notice(name):
-    assert not list(notices(load_recipe(name), has_own_reward=False, formula_arguments={"clip_low"}))
+    assert not list(text_notices(load_recipe(name), has_own_reward=False, formula_arguments={"clip_low"}))
 
 
 @pytest.mark.parametrize(
@@ -121,7 +121,7 @@ def test_a_bad_recipe_file_is_explained(tmp_path, text, message):
     ],
 )
 def test_a_setting_without_effect_is_reported(overrides, notice):
-    (found,) = notices(load_recipe("gsm8k", overrides), has_own_reward=False, formula_arguments={"clip_low"})
+    (found,) = text_notices(load_recipe("gsm8k", overrides), has_own_reward=False, formula_arguments={"clip_low"})
     assert notice in found
 
 

@@ -1,6 +1,5 @@
 """What `covey train` and `covey check` do with a recipe."""
 
-import asyncio
 import logging
 import shlex
 from collections.abc import Callable, Iterator, Sequence
@@ -18,15 +17,13 @@ from covey.recipe import Recipe
 from covey.rewards.scorer import GIVEN_IN_PYTHON
 from covey.run import resume
 from covey.run.checkpoints import Checkpoints
-from covey.run.console import Console, excerpt
+from covey.run.console import Console
 from covey.run.folder import RunFolder, as_json
 from covey.run.interrupts import Interrupts
 from covey.run.journal import Journal
 from covey.run.storage import Checkpoint
 from covey.run.trackers import Trackers
 from covey.supply import Supply
-from covey.training import memory
-from covey.types import Failure
 
 logger = logging.getLogger(__name__)
 
@@ -54,10 +51,7 @@ def train(
                 _run(preparation, start, folder, console)
             except torch.OutOfMemoryError as error:
                 amounts = ". ".join(str(error).split(". ")[:3])
-                raise RunError(
-                    f"{amounts}. If this was in an update, lower system.micro_batch_tokens or set "
-                    "system.recompute=true. If it was in sampling, lower system.cache_tokens or system.max_sequences."
-                ) from error
+                raise RunError(f"{amounts}. {preparation.memory_advice}") from error
     return folder.path
 
 
@@ -129,27 +123,7 @@ def check(recipe: Recipe) -> None:
         preparation = stack.enter_context(assemble.prepare(recipe))
         if start:
             resume.describe_start(recipe, start, preparation.plan.num_steps)
-        plan, row = preparation.plan, preparation.plan.train_rows[0]
-        logger.info(f"The longest prompt has {plan.longest_prompt:,} tokens. The first is from {row.place}:")
-        logger.info(f"  {excerpt(preparation.tokenizer.decode_prompt(row.prompt_ids.tolist(), verbatim=True), 1000)}")
-
-        trial = "I do not know." if row.ground_truth is None else f"#### {row.ground_truth}"
-        result = asyncio.run(preparation.scorer.score_solution(row, trial))
-        if isinstance(result, Failure):
-            raise UserError(f"The reward function failed on the response {trial!r} to {row.place}: {result.cause}.")
-        logger.info(f"The response {excerpt(trial)!r} would score {result.value:g}.")
-
-        dtypes = {"auto": ["bfloat16", "float32"]}.get(recipe.system.dtype, [recipe.system.dtype])
-        for name in dtypes:
-            dtype = getattr(torch, name)
-            footprints = preparation.footprints(dtype)
-            resident = memory.resident_bytes(*footprints, recipe, dtype) / memory.GIB
-            least = memory.least_bytes(*footprints, recipe, dtype, plan.longest_sequence) / memory.GIB
-            count = sum(footprint.num_parameters for footprint in footprints if footprint)
-            logger.info(
-                f"Memory in {name}: {resident:.1f} GiB for {count:,} parameters and their state, "
-                f"and about {least:.1f} GiB in all, at the least."
-            )
+        preparation.report()
         logger.info("The recipe is ready to train.")
 
 

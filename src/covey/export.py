@@ -1,4 +1,4 @@
-"""A checkpoint, ours or verl's -> a folder that plain Transformers or PEFT loads."""
+"""A checkpoint, ours or verl's -> a folder that plain Transformers, PEFT or Diffusers loads."""
 
 import json
 import re
@@ -14,12 +14,11 @@ import torch
 import transformers
 from torch import Tensor
 
-from covey import verl_shards
+from covey import extras, verl_shards
 from covey.errors import UserError
 from covey.run.shelf import Shelf
-from covey.run.storage import MANIFEST, Checkpoint
+from covey.run.storage import ADAPTER, DESCRIPTION, MANIFEST, Checkpoint
 from covey.text import models
-from covey.text.saving import ADAPTER, DESCRIPTION
 from covey.text.values import HEAD, head_name
 from covey.training import lora
 from covey.training.pretrained import loading, quietly
@@ -46,19 +45,40 @@ def export(
     """`source` is a run folder, a checkpoint, or a role's folder in one. Returns a line that says what was done."""
     role = _find_role(source)
     with _new_folder(out, may_join=out.resolve() == (role / DESCRIPTION).resolve()) as folder:
-        stored = _read_ours(role) if (role.parent / MANIFEST).exists() else _read_verls(role)
-        if stored.adapter is None or form != "alone":
-            model = _build(stored, trust_remote_code)
-            if stored.adapter and form == "merged":
-                model = lora.merge(model.float(), *stored.adapter)
-            models.save_model(model.to(getattr(torch, dtype)) if dtype else model, folder)
-        if stored.adapter and form == "alone":
-            config, tensors = stored.adapter
-            _write_adapter(config, {n: t.to(getattr(torch, dtype)) if dtype else t for n, t in tensors.items()}, folder)
-        elif stored.adapter and form == "beside":
-            _write_adapter(*stored.adapter, folder / ADAPTER)
-        _copy_the_rest(stored.description, folder)
-    return f"Wrote {'the adapter of ' if stored.adapter and form == 'alone' else ''}{role} to {out}."
+        checkpoint = Checkpoint.open(role.parent) if (role.parent / MANIFEST).exists() else None
+        if checkpoint and checkpoint.recipe.get("diffusion", {}).get("method"):
+            extras.require_diffusion()
+            from covey.diffusion.saving import export_checkpoint
+
+            rounded_to = getattr(torch, dtype) if dtype else None
+            is_adapter = export_checkpoint(checkpoint, folder, form != "alone", rounded_to)
+        else:
+            is_adapter = _export_text(checkpoint, role, folder, form, dtype, trust_remote_code)
+    return f"Wrote {'the adapter of ' if is_adapter else ''}{role} to {out}."
+
+
+def _export_text(
+    checkpoint: Checkpoint | None,
+    role: Path,
+    folder: Path,
+    form: AdapterForm,
+    dtype: str | None,
+    trust_remote_code: bool,
+) -> bool:
+    """Returns whether it wrote an adapter alone."""
+    stored = _read_ours(checkpoint, role) if checkpoint else _read_verls(role)
+    if stored.adapter is None or form != "alone":
+        model = _build(stored, trust_remote_code)
+        if stored.adapter and form == "merged":
+            model = lora.merge(model.float(), *stored.adapter)
+        models.save_model(model.to(getattr(torch, dtype)) if dtype else model, folder)
+    if stored.adapter and form == "alone":
+        config, tensors = stored.adapter
+        _write_adapter(config, {n: t.to(getattr(torch, dtype)) if dtype else t for n, t in tensors.items()}, folder)
+    elif stored.adapter and form == "beside":
+        _write_adapter(*stored.adapter, folder / ADAPTER)
+    _copy_the_rest(stored.description, folder)
+    return bool(stored.adapter) and form == "alone"
 
 
 def _find_role(source: Path) -> Path:
@@ -68,13 +88,12 @@ def _find_role(source: Path) -> Path:
     for role in (source / "actor", source.resolve()):
         if role.is_dir() and ((role.parent / MANIFEST).exists() or verl_shards.has_shards(role)):
             return role
-    if (source / "model" / "config.json").exists() or (source / "model" / "adapter_config.json").exists():
+    if any(source.glob("model/*.json")) or any(source.glob("model/*.safetensors")):
         raise UserError(f"{source} has no checkpoints, but its model is ready to load as it is, at {source / 'model'}.")
     raise UserError(f"{source} holds no checkpoint. Give a run folder, or a global_step_<s> folder in one.")
 
 
-def _read_ours(role: Path) -> _Stored:
-    checkpoint = Checkpoint.open(role.parent)
+def _read_ours(checkpoint: Checkpoint, role: Path) -> _Stored:
     for part in (DESCRIPTION, ADAPTER):
         checkpoint.check_files(f"{role.name}/{part}/")
     base, origin = checkpoint.recipe["model"]["path"], checkpoint.roles[role.name]["origin"].partition("+")[0]

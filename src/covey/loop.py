@@ -12,7 +12,7 @@ from covey.types import T
 def train(plan: Plan, roles: Roles[T], supply: Supply[T], journal: Journal, checkpoints: Checkpoints) -> None:
     def learn(step: int, metrics: list[Metrics]) -> None:
         groups, sampling_metrics = supply.for_training(journal.sampling)
-        roles.sampler.release()
+        roles.release()
         for phase, annotator in roles.annotators:
             with timed(phase, metrics):
                 groups = annotator.annotate(groups)
@@ -28,7 +28,7 @@ def train(plan: Plan, roles: Roles[T], supply: Supply[T], journal: Journal, chec
     def validate(step: int, metrics: list[Metrics]) -> None:
         with timed("testing", metrics):
             metrics.append(journal.record_validation(step, supply.for_validation(journal.sampling)))
-            roles.sampler.release()
+            roles.release()
 
     start = checkpoints.step
     metrics: list[Metrics] = []

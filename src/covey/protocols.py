@@ -9,14 +9,18 @@ from covey.stats import Metrics
 from covey.types import Column, Draw, Failure, Group, Score, State, T, Weights
 
 
-class Sampler(Protocol[T]):
+class Visitor(Protocol):
+    """It uses the trainer's device between updates."""
+
+    def release(self) -> None:
+        """Give back working memory, to take it again when it is next needed."""
+
+
+class Sampler(Visitor, Protocol[T]):
     async def sample(self, draw: Draw) -> Group[T]:
         """Called for many draws at once, and may be cancelled."""
 
     def load(self, weights: Weights) -> None: ...
-
-    def release(self) -> None:
-        """Give back working memory. The next `sample` takes it again."""
 
 
 class Scorer(Protocol[T]):
@@ -68,6 +72,11 @@ class Roles(Generic[T]):
     policy: PolicyLearner[T]
     critic: Learner[T] | None = None
     stateful: Mapping[str, Stateful] = field(default_factory=dict)  # those with state to save, besides the learners
+    visitors: Sequence[Visitor] = ()  # besides the sampler
+
+    def release(self) -> None:
+        for visitor in (self.sampler, *self.visitors):
+            visitor.release()
 
     @property
     def learners(self) -> dict[str, Learner[T]]:

@@ -3,7 +3,8 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import StrEnum, auto
-from typing import Any, Generic, Protocol, Self, TypeVar
+from pathlib import Path
+from typing import Any, Generic, Protocol, Self, TypeVar, runtime_checkable
 
 import torch
 from torch import Tensor
@@ -76,11 +77,19 @@ class Column(StrEnum):
 Columns = Mapping[Column, Tensor]  # each [members, positions], padded with zeros
 
 
+@runtime_checkable
+class Attachment(Protocol):
+    """An output that is a file, such as an image. A dump writes it, and records its path."""
+
+    def save(self, stem: Path) -> Path:
+        """The kind of file decides the suffix."""
+
+
 class Sample(Protocol):
     """All that the loop may ask of a sample."""
 
     def record(self) -> dict[str, Any]:
-        """Its fields in a sample dump, `input` and `output` among them."""
+        """Its fields in a sample dump, `input` and `output` among them. The output is text or an `Attachment`."""
 
     def metrics(self) -> Metrics: ...
 

@@ -18,6 +18,7 @@ from covey.types import Row
 logger = logging.getLogger(__name__)
 
 PromptEncoder = Callable[[Sequence[Row]], Iterable[list[int]]]
+_PARSED_COLUMNS = ("data_source", "reward_model", "extra_info")
 
 
 @dataclass(frozen=True)
@@ -71,17 +72,13 @@ def _parse(place: str, record: dict[str, Any], prompt_key: str) -> Row:
             f"{place} has no {prompt_key!r}. Its columns are {', '.join(map(repr, record)) or 'none'}. "
             "Set data.prompt_key to the one with the prompt."
         )
-    prompt = record[prompt_key]
-    messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-    if not (isinstance(messages, list) and messages and all(map(_is_message, messages))):
-        raise UserError(
-            f'{place}: {prompt_key!r} should be text, or a list like [{{"role": "user", "content": "..."}}], '
-            f"but is {prompt!r:.80}."
-        )
+    messages = as_messages(record[prompt_key], place, prompt_key)
     if not any(str(message.get("content") or "").strip() for message in messages):
         raise UserError(f"{place}: the prompt is empty. Fill it in, or remove the row.")
     if any(record.get(column) for column in ("images", "videos")):
-        raise UserError(f"{place} has images or videos. covey trains on text alone; remove that column to go on.")
+        raise UserError(
+            f"{place} has images or videos. covey takes only text as a prompt; remove that column to go on."
+        )
     if record.get("agent_name") not in (None, "", "single_turn_agent"):
         raise UserError(f"{place} asks for the agent {record['agent_name']!r:.40}. covey has no tools or turns yet.")
     for column, example in (("reward_model", '{"ground_truth": "42"}'), ("extra_info", '{"level": 3}')):
@@ -93,7 +90,18 @@ def _parse(place: str, record: dict[str, Any], prompt_key: str) -> Row:
         data_source=str(record.get("data_source") or "default"),
         ground_truth=(record.get("reward_model") or {}).get("ground_truth"),
         extra_info=record.get("extra_info") or {},
+        others={name: value for name, value in record.items() if name not in (prompt_key, *_PARSED_COLUMNS)},
     )
+
+
+def as_messages(prompt: Any, place: str, column: str) -> list[dict[str, Any]]:
+    messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+    if not (isinstance(messages, list) and messages and all(map(_is_message, messages))):
+        raise UserError(
+            f'{place}: {column!r} should be text, or a list like [{{"role": "user", "content": "..."}}], '
+            f"but is {prompt!r:.80}."
+        )
+    return messages
 
 
 def _is_message(message: Any) -> bool:

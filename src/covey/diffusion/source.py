@@ -3,6 +3,7 @@
 import importlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import diffusers
@@ -22,7 +23,15 @@ class Source:
             self.index: Mapping[str, Any] = diffusers.DiffusionPipeline.load_config(location(path))
 
     def has(self, component: str) -> bool:
-        return all(self.index.get(component) or [None])
+        entry = self.index.get(component)
+        return isinstance(entry, list) and len(entry) == 2 and all(entry)
+
+    def folder(self) -> Path:
+        """Where the files are. From the Hub, they are downloaded unless they are in the cache."""
+        if (path := Path(location(self.path))).is_dir():
+            return path
+        with self._loading():
+            return Path(diffusers.DiffusionPipeline.download(self.path))
 
     def skeleton(self, component: str) -> Any:
         """One of Diffusers' own models, with its whole config and no weights."""
@@ -56,7 +65,7 @@ class Source:
             )
 
     def _class_of(self, component: str) -> Any:
-        library, name = self.index[component] if self.has(component) else (None, None)
+        library, name = self.index[component] if self.has(component) else ("", "")
         if library not in ("diffusers", "transformers"):  # any other name would be someone's code
             raise UserError(f"{self.path} has no {component} of Diffusers' or Transformers' own. Check model.path.")
         return getattr(importlib.import_module(library), name)

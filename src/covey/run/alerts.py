@@ -40,13 +40,14 @@ class Alerts:
             )
         if example and self._steps_without_signal >= STEPS_WITHOUT_SIGNAL:
             record = example.samples[0].record()
+            is_text = isinstance(record["output"], str)
+            advice = "accepts answers like this one, and that sampling.max_response_length leaves room for them"
             self._warn(
                 "signal",
                 f"There is no learning signal: for {self._steps_without_signal} steps, the responses in every group "
-                "have had the same reward. Check that the reward accepts answers like this one, and that "
-                "sampling.max_response_length leaves room for them.\n"
+                f"have had the same reward. Check that the reward {advice if is_text else 'tells pictures apart'}.\n"
                 f"  prompt:   {excerpt(record['input'])}\n"
-                f"  response: {excerpt(record['output'])}\n"
+                f"  response: {excerpt(str(record['output']))}\n"
                 f"  expected: {excerpt(str(example.draw.row.ground_truth))}\n"
                 f"  reward:   {example.scores[0].value:g}",
             )

@@ -20,7 +20,7 @@ from covey.recipe import Recipe
 from covey.recipe.loading import to_yaml
 from covey.run.lock import locked
 from covey.run.shelf import BEST, LATEST, Shelf
-from covey.types import Group, T
+from covey.types import Attachment, Group, T
 from covey.version import __version__
 
 logger = logging.getLogger(__name__)
@@ -108,26 +108,24 @@ class RunFolder:
         with self._writing():
             _replace(self._metrics_path, "".join(itertools.starmap(_metrics_line, history.items())))
 
-    def dump(self, folder: Path, step: int, groups: Sequence[Group[T]]) -> None:
-        """One line for each response, in the order drawn."""
-        lines = (
-            {
-                **score.details,
-                **sample.record(),
-                "gts": group.draw.row.ground_truth,
-                "score": score.value,
-                **({"reward": score.value} if group.draw.validation else {}),
-                "step": step,
-                "uid": group.draw.index,
-            }
-            for group in groups
-            for sample, score in zip(group.samples, group.scores, strict=True)
-        )
+    def dump(self, folder: Path, step: int, groups: Sequence[Group[T]]) -> dict[T, Path]:
+        """One line for each response, in the order drawn. Returns where the outputs that are files went."""
+        scored = [(g.draw, sample, score) for g in groups for sample, score in zip(g.samples, g.scores, strict=True)]
+        lines, files = [], {}
         with self._writing():
             folder.mkdir(parents=True, exist_ok=True)
+            for row, (draw, sample, score) in enumerate(scored):
+                record = sample.record()
+                if isinstance(record["output"], Attachment):
+                    (folder / str(step)).mkdir(exist_ok=True)
+                    files[sample] = record["output"] = record["output"].save(folder.absolute() / str(step) / str(row))
+                rest = {"gts": draw.row.ground_truth, "score": score.value}
+                rest |= {"reward": score.value} if draw.validation else {}
+                lines.append({**score.details, **record, **rest, "step": step, "uid": draw.index})
             # A reward function may return half of a surrogate pair, which has no UTF-8 form but has a JSON escape.
             with (folder / f"{step}.jsonl").open("w", encoding="utf-8", errors="backslashreplace") as file:
                 file.writelines(json.dumps(line, ensure_ascii=False, default=str) + "\n" for line in lines)
+        return files
 
     def save_model(self, export: Callable[[Path], None], finished: bool) -> None:
         """It takes the place of any that this run saved before it was resumed."""
@@ -143,12 +141,15 @@ class RunFolder:
 
     def _rewind(self, step: int) -> History:
         self.shelf.point(LATEST, step)
-        dumps = [path for kind in _DUMPS for path in self.path.glob(f"{kind}/*.jsonl")]
+        dumps = [path for kind in _DUMPS for path in self.path.glob(f"{kind}/*")]
+        dumps = [path for path in dumps if path.suffix == ".jsonl" or path.is_dir()]  # a step's lines, and its files
         dumps = [path for path in dumps if path.stem.isdecimal() and int(path.stem) > step]
         if later := [self.shelf.path(other).name for other in self.shelf.steps() if other > step]:
             names = [str(path.relative_to(self.path)) for path in dumps]
             self._set_aside([*names, *_MODELS, *later], copied=["metrics.jsonl"])
         for path in dumps:
+            if path.is_dir():
+                shutil.rmtree(path)
             path.unlink(missing_ok=True)
         history = {logged: values for logged, values in _read_metrics(self._metrics_path) if logged <= step}
         self.rewrite_metrics(history)
@@ -204,7 +205,7 @@ def _resolved(recipe: Recipe, path: Path) -> str:
     settings = as_json(recipe)
     settings["run"]["dir"], settings["checkpoint"]["resume"] = str(path), "auto"  # running it again goes on from here
     settings["versions"] = {"covey": __version__, "python": platform.python_version()}
-    for package in ("torch", "transformers", "tokenizers", "triton", "peft"):
+    for package in ("torch", "transformers", "tokenizers", "triton", "peft", "diffusers"):
         try:
             settings["versions"][package] = version(package)
         except PackageNotFoundError:

@@ -3,16 +3,24 @@
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 from covey.recipe import Recipe
 from covey.run.alerts import Alerts
 from covey.run.console import Console, excerpt
 from covey.run.folder import History, RunFolder
-from covey.run.summaries import training_metrics, validation_metrics
+from covey.run.summaries import rates, training_metrics, validation_metrics
 from covey.run.trackers import Trackers
 from covey.stats import Metrics
-from covey.types import Draw, Group, T
+from covey.types import Draw, Group, Row, T
+
+
+class _Shown(NamedTuple):
+    """A validation problem's first response."""
+
+    input: str
+    output: str | Path
+    score: float
 
 
 class Journal:
@@ -29,7 +37,7 @@ class Journal:
         self._recipe, self._folder, self._console, self._trackers = recipe, folder, console, trackers
         self._history, self._on_step = history, on_step
         self._alerts = Alerts(recipe.run.max_sampler_kl)
-        self._examples: dict[int, Sequence[Group[Any]]] = {}  # by step: the first validation, and the latest
+        self._examples: dict[int, list[tuple[Row, _Shown | None]]] = {}  # the first validation's, and the latest's
         self._results: dict[str, dict[int, float]] = {}  # each core validation metric, by step
         for step, values in history.items():
             self._note_results(step, values)
@@ -41,20 +49,34 @@ class Journal:
         return any(step in by_step for by_step in self._results.values())
 
     def record_training(self, step: int, groups: Sequence[Group[T]]) -> Metrics:
-        self._dump(self._recipe.run.samples_dir, "samples", step, groups)
+        settings = self._recipe.run
+        if (settings.samples_dir or settings.dump_samples) and step % settings.dump_every == 0:
+            self._dump(settings.samples_dir, "samples", step, groups)
         self._alerts.check_groups(groups)
         return training_metrics(groups)
 
     def record_validation(self, step: int, groups: Sequence[Group[T]]) -> Metrics:
-        self._dump(self._recipe.run.validation_dir, "validation", step, groups)
+        settings = self._recipe.run
+        # A reward can rise while the pictures decay, and only the pictures show it.
+        if settings.validation_dir or settings.dump_samples or self._recipe.is_diffusion:
+            files = self._dump(settings.validation_dir, "validation", step, groups)
+        else:
+            files = {}
+
+        def first_of(group: Group[T]) -> _Shown | None:
+            if not group.samples:
+                return None
+            record = group.samples[0].record()
+            output = files[group.samples[0]] if files else record["output"]
+            return _Shown(record["input"], output, group.scores[0].value)
+
         if len(self._examples) == 2:
             self._examples.popitem()
-        self._examples[step] = groups[: self._recipe.validation.show]
-        if count := self._recipe.run.tracked_samples:
+        self._examples[step] = [(g.draw.row, first_of(g)) for g in groups[: self._recipe.validation.show]]
+        if count := settings.tracked_samples:
             # The same problems each time, from all through the files.
-            picked = [group for group in groups[:: max(1, len(groups) // count)][:count] if group.samples]
-            records = [(group.samples[0].record(), group.scores[0].value) for group in picked]
-            self._trackers.show(step, [{"input": r["input"], "output": r["output"], "score": s} for r, s in records])
+            picked = map(first_of, groups[:: max(1, len(groups) // count)][:count])
+            self._trackers.show(step, [shown._asdict() for shown in picked if shown])
         return validation_metrics(groups)
 
     def log(self, step: int, metrics: Metrics) -> dict[str, float]:
@@ -64,8 +86,7 @@ class Journal:
             return earlier
         values = {name: stat.value for name, stat in metrics.items()}
         if "timing_s/step" in values:
-            values["perf/time_per_step"] = values["timing_s/step"]
-            values["perf/throughput"] = values.get("perf/total_num_tokens", 0) / values["timing_s/step"]
+            values |= rates(values)
             self._on_step()
         values = dict(sorted(values.items()))
         if earlier:  # a resumed run's first validation joins that step's record
@@ -80,23 +101,21 @@ class Journal:
 
     def summarize(self) -> None:
         """Show the same problems, and the core metrics, from the first validation and the last."""
-        for groups in zip(*self._examples.values(), strict=True):
-            row = groups[0].draw.row
+        for examples in zip(*self._examples.values(), strict=True):
+            row = examples[0][0]
             self._console.print(f"\n{excerpt(str(row.messages[-1].get('content')))}", style="bold")
             self._console.print(f"  expected: {excerpt(str(row.ground_truth))}")
-            for step, group in zip(self._examples, groups, strict=True):
+            for step, (_, shown) in zip(self._examples, examples, strict=True):
                 label = "before" if step == 0 else "after" if step == max(self._examples) else f"step {step}"
-                if group.samples:
-                    answer = excerpt(group.samples[0].record()["output"])
-                    self._console.print(f"  {label + ':':9} {answer}  (reward {group.scores[0].value:g})")
+                if shown:
+                    self._console.print(f"  {label + ':':9} {excerpt(str(shown.output))}  (reward {shown.score:g})")
         self._console.print("")
         for name, by_step in self._results.items():
             values = list(by_step.values())
             self._console.print(f"{name}: " + " -> ".join(f"{value:.3f}" for value in values[:1] + values[1:][-1:]))
 
-    def _dump(self, elsewhere: str | None, kind: str, step: int, groups: Sequence[Group[T]]) -> None:
-        if elsewhere or self._recipe.run.dump_samples:
-            self._folder.dump(Path(elsewhere).expanduser() if elsewhere else self._folder.path / kind, step, groups)
+    def _dump(self, elsewhere: str | None, kind: str, step: int, groups: Sequence[Group[T]]) -> dict[T, Path]:
+        return self._folder.dump(Path(elsewhere).expanduser() if elsewhere else self._folder.path / kind, step, groups)
 
     def _note_results(self, step: int, values: dict[str, float]) -> None:
         for name, value in values.items():

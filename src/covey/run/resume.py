@@ -19,6 +19,7 @@ _OTHER_WEIGHTS = "its weights would not fit, or would mean something else"
 _FIXED = {
     **dict.fromkeys(("seed", "data.shuffle", "train.prompts_per_step"), _OTHER_PROMPTS),
     **dict.fromkeys(("lora.rank", "lora.alpha", "lora.targets", "lora.exclude"), _OTHER_WEIGHTS),
+    "diffusion.method": "each method keeps its own state",
 }
 
 

@@ -24,6 +24,7 @@ from covey.version import __version__
 
 FORMAT = 1
 MANIFEST = "checkpoint.json"
+DESCRIPTION, ADAPTER = "huggingface", "lora_adapter"  # folders within a role's, named as verl's are
 FILE_BYTES = 2**27  # a file is put together in memory, under the interpreter's lock, which sampling then waits for
 
 warnings.filterwarnings("ignore", "torch.distributed is disabled, unavailable or uninitialized")

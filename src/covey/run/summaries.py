@@ -1,7 +1,7 @@
 """Groups -> metrics, under verl's names."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
 from itertools import repeat
 
@@ -28,6 +28,16 @@ def training_metrics(groups: Sequence[Group[T]]) -> Metrics:
         metrics[f"reward/{name}/mean"] = Stat(sum(values), len(values))
     parts = [metrics, _token_metrics(groups), *(group.metrics for group in groups)]
     return merge([*parts, *(sample.metrics() for group in groups for sample in group.samples)])
+
+
+def rates(values: Mapping[str, float]) -> dict[str, float]:
+    """Of a training step: its speed in tokens or, for diffusion, in images."""
+    seconds, num_images = values["timing_s/step"], values.get("perf/total_num_images", 0)
+    phases = {name.removeprefix("timing_s/"): value for name, value in values.items() if name.startswith("timing_s/")}
+    phases.pop("testing", None)  # which is of other images
+    per_image = {f"timing_per_image_ms/{name}": 1000 * phases[name] / num_images for name in phases if num_images}
+    done = num_images or values.get("perf/total_num_tokens", 0)
+    return {"perf/time_per_step": seconds, "perf/throughput": done / seconds, **per_image}
 
 
 def _after_penalty(group: Group[T]) -> list[float]:

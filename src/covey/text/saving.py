@@ -8,12 +8,11 @@ from pathlib import Path
 from torch import Tensor
 from transformers.dynamic_module_utils import custom_object_save
 
+from covey.run.storage import ADAPTER, DESCRIPTION
 from covey.text.models import CausalModel
 from covey.text.tokenizer import Tokenizer
 from covey.training.optimizer import Optimizer
 from covey.types import State
-
-DESCRIPTION, ADAPTER = "huggingface", "lora_adapter"  # folders within a checkpoint's role, named as verl's are
 
 
 @dataclass(frozen=True)

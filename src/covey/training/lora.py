@@ -4,11 +4,12 @@ The adapter is never merged while training: in bf16, merging a small delta disto
 that. The sampler runs the same layers on the same storage.
 """
 
+import copy
 import logging
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import safetensors.torch
 import torch
@@ -24,12 +25,20 @@ logger = logging.getLogger(__name__)
 PREFIX = "base_model.model."  # of every name in an adapter's file
 
 
-def attach(model: nn.Module, settings: LoraSettings) -> None:
-    """Change the model in place, and freeze the rest of it. It may be a skeleton."""
+class Adapter(NamedTuple):
+    config: Any  # PEFT's
+    tensors: Mapping[str, Tensor]  # named as in PEFT's files
+
+
+def attach(model: nn.Module, settings: LoraSettings, stored: Adapter | None = None) -> None:
+    """Change the model in place, and freeze the rest of it. It may be a skeleton.
+
+    `stored` is `settings.adapter`, where that has been read from another format than PEFT's.
+    """
     extras.require("peft", "lora", "LoRA")
     import peft
 
-    config = _config(settings, model)
+    config = _stored_config(settings.adapter, stored) if settings.adapter else _new_config(settings, model)
     try:
         peft.inject_adapter_in_model(config, model).eval()
     except (ValueError, re.error) as error:
@@ -37,14 +46,15 @@ def attach(model: nn.Module, settings: LoraSettings) -> None:
         raise UserError(f"Cannot attach the adapter: {str(error)[:400]} Check {source}.") from None
 
 
-def add_adapter(model: Any, settings: LoraSettings, seed: int) -> dict[str, Tensor]:
+def add_adapter(model: Any, settings: LoraSettings, seed: int, stored: Adapter | None = None) -> dict[str, Tensor]:
     """Attach a new or a stored adapter. Returns its weights in fp32, by name."""
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
-        attach(model, settings)
+        attach(model, settings, stored)
     masters = {name: parameter.detach().float() for name, parameter in trained_parameters(model).items()}
     if settings.adapter:
-        _fill(_by_stored_name(model, masters), _read_weights(settings.adapter), settings.adapter)
+        tensors = stored.tensors if stored else _read_weights(settings.adapter)
+        _fill(_by_stored_name(model, masters), tensors, settings.adapter)
         load_into(trained_parameters(model), masters.items())
     if not model.peft_config["default"].target_parameters:
         if _has_experts(model) and settings.targets == "all-linear" and not settings.adapter:
@@ -63,44 +73,67 @@ def merge(model: Any, config: Mapping[str, Any], tensors: Mapping[str, Tensor]) 
     import peft
 
     adapted = peft.get_peft_model(model, peft.LoraConfig.from_peft_type(**{**config, "inference_mode": False}))
-    head, embeddings = model.get_output_embeddings(), model.get_input_embeddings()
-    if head.weight is embeddings.weight and any(hasattr(module, "base_layer") for module in (head, embeddings)):
-        # Each has its own adapter, or none, so they can no longer be one matrix.
-        getattr(head, "base_layer", head).weight = nn.Parameter(head.weight.detach().clone(), requires_grad=False)
-        model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
+    if _is_language_model(model):
+        _untie(model)
     places = {name: parameter.detach() for name, parameter in trained_parameters(model).items()}
     _fill(_by_stored_name(model, places), tensors, "in this checkpoint")
     return adapted.merge_and_unload()
 
 
 def save(model: Any, masters: Mapping[str, Tensor], base: str, folder: Path) -> None:
-    config = model.peft_config["default"]
+    config, tensors = adapter_of(model, masters)
     config.base_model_name_or_path = base
     config.save_pretrained(folder)
-    tensors = {name: tensor.cpu() for name, tensor in _by_stored_name(model, masters).items()}
+    tensors = {name: tensor.cpu() for name, tensor in tensors.items()}
     safetensors.torch.save_file(tensors, folder / "adapter_model.safetensors", {"format": "pt"})
 
 
-def _config(settings: LoraSettings, model: Any) -> Any:
+def adapter_of(model: Any, masters: Mapping[str, Tensor]) -> Adapter:
+    return Adapter(model.peft_config["default"], _by_stored_name(model, masters))
+
+
+def _is_language_model(model: nn.Module) -> bool:
+    return hasattr(model, "get_output_embeddings")
+
+
+def _untie(model: Any) -> None:
+    head, embeddings = model.get_output_embeddings(), model.get_input_embeddings()
+    if head.weight is embeddings.weight and any(hasattr(module, "base_layer") for module in (head, embeddings)):
+        # Each has its own adapter, or none, so they can no longer be one matrix.
+        getattr(head, "base_layer", head).weight = nn.Parameter(head.weight.detach().clone(), requires_grad=False)
+        model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
+
+
+def _new_config(settings: LoraSettings, model: Any) -> Any:
     import peft
 
-    if not settings.adapter:
-        alpha = int(settings.alpha) if settings.alpha.is_integer() else settings.alpha
-        targets = {"target_modules": settings.targets, "exclude_modules": settings.exclude}
-        if settings.targets == "all-linear" and _has_experts(model):  # or PEFT would take their fused weights too
-            head, modules = model.get_output_embeddings(), model.named_modules()
-            targets["target_modules"] = [name for name, m in modules if isinstance(m, nn.Linear) and m is not head]
-        return peft.LoraConfig(task_type="CAUSAL_LM", r=settings.rank, lora_alpha=alpha, **targets)
+    alpha = int(settings.alpha) if settings.alpha.is_integer() else settings.alpha
+    targets = {"target_modules": settings.targets, "exclude_modules": settings.exclude}
+    if settings.targets == "all-linear" and _has_experts(model):  # or PEFT would take their fused weights too
+        head, modules = model.get_output_embeddings(), model.named_modules()
+        targets["target_modules"] = [name for name, m in modules if isinstance(m, nn.Linear) and m is not head]
+    return peft.LoraConfig(
+        task_type="CAUSAL_LM" if _is_language_model(model) else None,
+        r=settings.rank,
+        lora_alpha=alpha,
+        init_lora_weights="gaussian" if settings.init == "gaussian" else True,
+        **targets,
+    )
+
+
+def _stored_config(path: str, stored: Adapter | None) -> Any:
+    import peft
+
     try:
-        config = peft.PeftConfig.from_pretrained(_location(settings.adapter))
+        config = copy.deepcopy(stored.config) if stored else peft.PeftConfig.from_pretrained(_location(path))
     except Exception as error:  # from the Hub's client, JSON, or any of PEFT's config classes
         raise UserError(
-            f"Cannot read the adapter {settings.adapter}: {str(error)[:300]}. "
+            f"Cannot read the adapter {path}: {str(error)[:300]}. "
             "Set lora.adapter to a folder that holds adapter_config.json."
         ) from None
     if not isinstance(config, peft.LoraConfig) or config.init_lora_weights not in (True, False, "gaussian"):
         raise UserError(
-            f"{settings.adapter} is not a plain LoRA adapter, or is one that changes its base, as PiSSA does. "
+            f"{path} is not a plain LoRA adapter, or is one that changes its base, as PiSSA does. "
             "Convert it with PEFT, and set lora.adapter to the result."
         )
     config.inference_mode = False

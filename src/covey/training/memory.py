@@ -35,6 +35,11 @@ class MemoryPlan:
         return f"up to {self.micro_batch_tokens:,} tokens{recompute}"
 
 
+def possible_dtypes(recipe: Recipe) -> list[torch.dtype]:
+    """What the run may compute in, on a device that is not known yet."""
+    return [torch.bfloat16, torch.float32] if recipe.system.dtype == "auto" else [getattr(torch, recipe.system.dtype)]
+
+
 def resident_bytes(policy: Footprint, critic: Footprint | None, recipe: Recipe, dtype: torch.dtype) -> int:
     """What stays allocated all through the run: the models, and their optimisers' state."""
 

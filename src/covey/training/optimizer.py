@@ -4,6 +4,7 @@ In bf16, a step of 1e-6 is rounded away for almost every weight. So gradients ar
 fp32, and the model's own parameters are a rounded copy that is refreshed after each update.
 """
 
+import logging
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -18,6 +19,23 @@ from covey.errors import RunError
 from covey.recipe.settings import OptimizerSettings
 from covey.training.weights import load_into
 from covey.types import State
+
+logger = logging.getLogger(__name__)
+
+
+def kept_masters(
+    parameters: Mapping[str, Tensor],
+    masters: Mapping[str, Tensor],
+    dtype: torch.dtype,
+    settings: OptimizerSettings,
+    section: str = "optimizer",
+) -> dict[str, Tensor]:
+    """What the optimiser is to update: the exact weights, or the parameters themselves."""
+    if settings.master_weights and dtype != torch.float32:
+        return {name: masters[name] for name in parameters}
+    if dtype != torch.float32:
+        logger.warning(f"{section}.master_weights is off, so small updates to the bf16 weights will be rounded away.")
+    return {name: parameter.detach() for name, parameter in parameters.items()}
 
 
 @dataclass(frozen=True)
@@ -53,12 +71,13 @@ class Optimizer:
             parameter.register_post_accumulate_grad_hook(partial(_collect, name, self.state[name], self._with_gradient))
 
     @torch.no_grad()
-    def step(self, lr: float) -> float | None:
+    def step(self, lr: float, every_parameter: bool = False) -> float | None:
         """Apply the gradients since the last call. Returns their norm before clipping, or None if it is not finite.
 
-        In that case the weights and moments stay as they were.
+        In that case the weights and moments stay as they were. As in torch, so do those of a parameter that got no
+        gradient, unless the step is for `every_parameter`.
         """
-        names = [name for name in self.state if name in self._with_gradient]  # as in torch, the others do not decay
+        names = [name for name in self.state if every_parameter or name in self._with_gradient]
         grads = [self.state[name].grad for name in names]
         norm = torch.nn.utils.get_total_norm(grads).item()
         if math.isfinite(norm):

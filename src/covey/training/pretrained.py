@@ -27,7 +27,9 @@ def loading(what: str, setting: str, path: str, library: Any = transformers) -> 
         if "trust_remote_code" in str(error):
             switch = "set model.trust_remote_code=true" if "." in setting else "add --trust-remote-code"
             fix = f"It comes with its own code; if you trust that, {switch}."
-        elif Path(location(path), "model", "config.json").exists():
+        elif library is transformers and Path(location(path), "model_index.json").exists():
+            fix = "It is a diffusion pipeline. To train it, set diffusion.method, for example to flow_grpo."
+        elif any(Path(location(path), "model", name).exists() for name in ("config.json", "model_index.json")):
             fix = f"Did you mean {Path(path, 'model')}?"
         elif Path(location(path)).is_dir():
             release = f"{library.__name__.capitalize()} {library.__version__}"

@@ -55,7 +55,7 @@ class QwenImage(Family):
         line = ("base_image_seq_len", "max_image_seq_len", "base_shift", "max_shift")
         shift = calculate_shift(self.num_tokens(settings), *(scheduler.config[name] for name in line))
         scheduler.set_timesteps(sigmas=np.linspace(1, 1 / settings.steps, settings.steps), mu=shift)
-        return scheduler.sigmas
+        return scheduler.sigmas.nan_to_num(1)  # stretching a single step to its end divides 0 by 0
 
     def encode(self, pipeline: Pipeline, prompt: str, max_length: int, device: torch.device) -> Text:
         ids = self.tokenizer(prompt, return_tensors="pt").input_ids

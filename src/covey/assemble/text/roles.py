@@ -11,8 +11,8 @@ from covey import devices
 from covey.algorithms.annotators import Correction, KlPenalty
 from covey.algorithms.objectives import ValueLoss, old_policy_column
 from covey.algorithms.schedules import learning_rate
-from covey.assemble.loading import Loaded, load_critic, load_policy
-from covey.assemble.preparation import Preparation
+from covey.assemble.text.loading import Loaded, load_critic, load_policy
+from covey.assemble.text.preparation import Preparation
 from covey.errors import UserError
 from covey.kernels.vocabulary import Vocabulary
 from covey.protocols import Annotator, Roles, Scorer, Stateful

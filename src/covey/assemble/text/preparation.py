@@ -1,10 +1,11 @@
-"""All of a run that can be had, and checked, without weights or an accelerator."""
+"""All of a text run that can be had, and checked, without weights or an accelerator."""
 
+import asyncio
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 
@@ -14,14 +15,16 @@ from covey.data.order import Plan
 from covey.data.rows import encode_dataset, read_dataset
 from covey.errors import UserError
 from covey.recipe import Recipe
-from covey.recipe.notices import notices
+from covey.recipe.notices import text_notices
 from covey.rewards.scorer import FunctionScorer, check_rules_apply
+from covey.run.console import excerpt
 from covey.text import models
 from covey.text.models import CausalModel, Config, Source
 from covey.text.samples import TextSample
 from covey.text.tokenizer import Tokenizer
-from covey.training import lora
+from covey.training import lora, memory
 from covey.training.memory import Footprint
+from covey.types import Failure
 
 logger = logging.getLogger(__name__)
 
@@ -51,6 +54,11 @@ class Preparation:
     advantages: Advantages
     loss: PolicyLoss
 
+    memory_advice: ClassVar[str] = (
+        "If this was in an update, lower system.micro_batch_tokens or set system.recompute=true. "
+        "If it was in sampling, lower system.cache_tokens or system.max_sequences."
+    )
+
     @property
     def needs_baselines(self) -> bool:
         return "baseline" in self.advantages.formula.asks_for
@@ -58,6 +66,28 @@ class Preparation:
     def footprints(self, dtype: torch.dtype) -> tuple[Footprint, Footprint | None]:
         critic = models.footprint(self.critic.skeleton, dtype) if self.critic else None
         return models.footprint(self.policy.skeleton, dtype), critic
+
+    def report(self) -> None:
+        """What `covey check` shows."""
+        recipe, plan, row = self.recipe, self.plan, self.plan.train_rows[0]
+        logger.info(f"The longest prompt has {plan.longest_prompt:,} tokens. The first is from {row.place}:")
+        logger.info(f"  {excerpt(self.tokenizer.decode_prompt(row.prompt_ids.tolist(), verbatim=True), 1000)}")
+
+        trial = "I do not know." if row.ground_truth is None else f"#### {row.ground_truth}"
+        result = asyncio.run(self.scorer.score_solution(row, trial))
+        if isinstance(result, Failure):
+            raise UserError(f"The reward function failed on the response {trial!r} to {row.place}: {result.cause}.")
+        logger.info(f"The response {excerpt(trial)!r} would score {result.value:g}.")
+
+        for dtype in memory.possible_dtypes(recipe):
+            footprints = self.footprints(dtype)
+            resident = memory.resident_bytes(*footprints, recipe, dtype) / memory.GIB
+            least = memory.least_bytes(*footprints, recipe, dtype, plan.longest_sequence) / memory.GIB
+            count = sum(footprint.num_parameters for footprint in footprints if footprint)
+            logger.info(
+                f"Memory in {str(dtype)[6:]}: {resident:.1f} GiB for {count:,} parameters and their state, "
+                f"and about {least:.1f} GiB in all, at the least."
+            )
 
 
 @contextmanager
@@ -82,7 +112,7 @@ def prepare(recipe: Recipe, reward: Callable[..., Any] | None = None) -> Iterato
         if critic and critic.source.path != policy.source.path:
             tokenizer.check_shared_with(critic.source, critic.config)
         logger.info(plan.describe())
-        for notice in notices(recipe, has_own_reward, advantages.formula.asks_for | loss.formula.asks_for):
+        for notice in text_notices(recipe, has_own_reward, advantages.formula.asks_for | loss.formula.asks_for):
             logger.warning(notice)
         yield Preparation(recipe, policy, critic, tokenizer, plan, scorer, advantages, loss)
 

@@ -9,9 +9,8 @@ import torch
 from torch import Tensor
 
 from covey import devices
-from covey.assemble.preparation import Blueprint, Preparation
+from covey.assemble.text.preparation import Blueprint, Preparation
 from covey.errors import UserError
-from covey.recipe.settings import OptimizerSettings
 from covey.seeds import derive_key
 from covey.text import models, parity, values
 from covey.text.attention import use_our_attention
@@ -19,7 +18,7 @@ from covey.text.models import CausalModel
 from covey.text.parity import PlainPath
 from covey.text.saving import ModelFiles
 from covey.training import lora, memory
-from covey.training.optimizer import Optimizer
+from covey.training.optimizer import Optimizer, kept_masters
 from covey.training.weights import fingerprint, stored_buffers, trained_parameters, twin
 
 logger = logging.getLogger(__name__)
@@ -49,7 +48,7 @@ def load_policy(
     parity.check_kernels(device)
     plain = _choose_path(preparation, blueprint, _in_float32(model, masters))
 
-    masters = _kept_masters(model, masters, recipe.optimizer, "optimizer")
+    masters = kept_masters(trained_parameters(model), masters, model.dtype, recipe.optimizer)
     exact = twin(model, masters)
     files = ModelFiles(
         exact,
@@ -78,7 +77,7 @@ def load_critic(preparation: Preparation, blueprint: Blueprint, policy: Loaded) 
     head = values.stored_head(blueprint.source, blueprint.config)
     masters |= values.with_value_head(model, head, derive_key(recipe.seed, "value head"))
 
-    masters = _kept_masters(model, masters, recipe.critic_optimizer, "critic_optimizer")
+    masters = kept_masters(trained_parameters(model), masters, model.dtype, recipe.critic_optimizer, "critic_optimizer")
     files = ModelFiles(twin(model), preparation.tokenizer, origin, stored_buffers(model))
     optimizer = Optimizer(trained_parameters(model), masters, recipe.critic_optimizer, "critic_optimizer")
     return Loaded(_on_path(model, plain), plain, optimizer, files)
@@ -114,17 +113,6 @@ def _in_float32(model: CausalModel, masters: dict[str, Tensor]) -> CausalModel:
             "device nor the host has that free. Free some memory, or use a smaller model."
         )
     return twin(model, {name: w.to(device).float() for name, w in (frozen | masters).items()}).to(device)
-
-
-def _kept_masters(
-    model: CausalModel, masters: dict[str, Tensor], settings: OptimizerSettings, section: str
-) -> dict[str, Tensor]:
-    parameters = trained_parameters(model)
-    if settings.master_weights and model.dtype != torch.float32:
-        return {name: masters[name] for name in parameters}
-    if model.dtype != torch.float32:
-        logger.warning(f"{section}.master_weights is off, so small updates to the bf16 weights will be rounded away.")
-    return {name: parameter.detach() for name, parameter in parameters.items()}
 
 
 def _on_path(model: CausalModel, plain: PlainPath | None) -> CausalModel:

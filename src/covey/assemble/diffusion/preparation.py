@@ -1,0 +1,127 @@
+"""All of a diffusion run that can be had, and checked, without weights or an accelerator."""
+
+import asyncio
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from covey import devices, extras
+from covey.data.order import Plan
+from covey.data.rows import Dataset, encode_dataset, read_dataset
+from covey.diffusion.adapters import read_adapter
+from covey.diffusion.families import Family, family_of
+from covey.diffusion.pairs import Pairs, scores_of
+from covey.diffusion.prompts import Wording
+from covey.diffusion.samples import DiffusionSample
+from covey.diffusion.source import Source
+from covey.errors import UserError
+from covey.judge.server import JudgeServer
+from covey.recipe import Recipe
+from covey.recipe.notices import diffusion_notices
+from covey.rewards.images.scorer import ImageScorer, check_rows
+from covey.run.console import excerpt
+from covey.training import lora, memory
+from covey.types import Failure
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Preparation:
+    recipe: Recipe
+    family: Family
+    wording: Wording
+    plan: Plan
+    scorer: ImageScorer[DiffusionSample] | Pairs
+    judge: JudgeServer | None
+    adapter: lora.Adapter | None  # to start from, unless it is in PEFT's own format
+
+    needs_baselines: ClassVar[bool] = False
+    memory_advice: ClassVar[str] = (
+        "Lower system.micro_batch_images, or set system.recompute=true. A judge can run elsewhere, through judge.url."
+    )
+
+    def resident_bytes(self, dtype: torch.dtype) -> int:
+        """The transformer, its optimiser's state, and the copies of whatever is trained."""
+        weights = list(self.family.skeleton.parameters())
+        total, trained = sum(w.numel() for w in weights), sum(w.numel() for w in weights if w.requires_grad)
+        old_policy = trained * (4 + dtype.itemsize) if self.recipe.diffusion.method == "nft" else 0
+        return (
+            memory.resident_bytes(memory.Footprint(total, 0, 0, total - trained), None, self.recipe, dtype) + old_policy
+        )
+
+    def report(self) -> None:
+        """What `covey check` shows."""
+        row, settings = self.plan.train_rows[0], self.recipe.denoising
+        logger.info(f"The model is a {self.family.pipeline_class}. The first prompt is from {row.place}:")
+        logger.info(f"  {excerpt(self.wording.positive(row), 1000)}")
+        if self.judge:
+            logger.info("The reward was not tried, because that needs the judge's weights.")
+        elif isinstance(self.scorer, ImageScorer):
+            frames = [settings.frames] * (len(self.family.latent_shape(settings)) == 4)
+            grey = torch.full([*frames, 3, settings.height, settings.width], 128, dtype=torch.uint8)
+            result = asyncio.run(self.scorer.score_solution(row, grey))
+            if isinstance(result, Failure):
+                raise UserError(f"The reward function failed on a grey picture for {row.place}: {result.cause}.")
+            logger.info(f"A grey picture would score {result.value:g}.")
+        for dtype in memory.possible_dtypes(self.recipe):
+            resident = self.resident_bytes(dtype) / memory.GIB
+            logger.info(f"Memory in {str(dtype)[6:]}: up to {resident:.1f} GiB for the transformer and its state.")
+
+
+@contextmanager
+def prepare(recipe: Recipe, reward: Callable[..., Any] | None = None) -> Iterator[Preparation]:
+    """The quickest checks come first."""
+    offline = recipe.diffusion.offline
+    dataset = read_dataset(recipe.data.model_copy(update={"val_files": []}) if offline else recipe.data, recipe.seed)
+    if not offline:
+        check_rows([*dataset.train, *dataset.validation], recipe.reward, recipe.judge, reward is not None)
+    family = family_of(Source(recipe.model.path))
+    shape = family.latent_shape(recipe.denoising)
+    family.latent_shape(recipe.val_denoising.over(recipe.denoising))
+    if len(shape) == 4:
+        extras.require("imageio_ffmpeg", "video", "Saving a run's videos")
+    adapter = read_adapter(recipe.lora.adapter) if recipe.lora.adapter else None
+    if recipe.lora.enabled:
+        lora.attach(family.skeleton, recipe.lora, adapter)
+    wording = Wording(family, recipe)
+    dataset = encode_dataset(dataset, wording.tokenize, recipe.data)
+    plan = Plan(recipe, dataset.train, dataset.validation)
+
+    with ExitStack() as stack:
+        # For the whole run, and not around each pass: the switch is the process's, and the judge has its own thread.
+        stack.enter_context(devices.attention_for_changing_shapes())
+        scorer: ImageScorer[DiffusionSample] | Pairs
+        judge, address = None, recipe.judge
+        if offline:
+            scorer = Pairs(family, shape)
+            scorer.read(dataset.train[0])  # reading them all would take as long as an epoch
+            for row in dataset.train:
+                scores_of(row)
+        else:
+            _check_negatives(recipe, wording, dataset)
+            if recipe.judge.is_served:
+                judge = stack.enter_context(closing(JudgeServer(recipe.judge, recipe.model.trust_remote_code)))
+                address = recipe.judge.model_copy(update={"url": judge.url})
+            scorer = stack.enter_context(closing(ImageScorer(recipe.reward, address, _pixels, reward)))
+        logger.info(plan.describe())
+        for notice in diffusion_notices(recipe):
+            logger.warning(notice)
+        yield Preparation(recipe, family, wording, plan, scorer, judge, adapter)
+
+
+def _check_negatives(recipe: Recipe, wording: Wording, dataset: Dataset) -> None:
+    if recipe.denoising.guidance > 1:
+        wording.check_negatives(dataset.train, "training")
+    if recipe.val_denoising.over(recipe.denoising).guidance > 1:
+        wording.check_negatives(dataset.validation, "validation")
+
+
+def _pixels(sample: DiffusionSample) -> Tensor:
+    assert sample.pixels is not None
+    return sample.pixels

@@ -1,0 +1,49 @@
+"""LoRA adapters in the file that a stock pipeline's `load_lora_weights` reads."""
+
+import json
+from pathlib import Path
+
+import huggingface_hub
+import peft
+import safetensors
+import safetensors.torch
+
+from covey.errors import UserError
+from covey.training.lora import PREFIX, Adapter
+from covey.training.pretrained import location
+
+FILE = "pytorch_lora_weights.safetensors"
+_COMPONENT, _CONFIG = "transformer.", "lora_adapter_metadata"
+
+
+def write_adapter(adapter: Adapter, folder: Path) -> None:
+    """With its config, without which Diffusers would take alpha to equal the rank."""
+    config = {_COMPONENT + name: value for name, value in adapter.config.to_dict().items()}
+    tensors = {_COMPONENT + name.removeprefix(PREFIX): tensor.cpu() for name, tensor in adapter.tensors.items()}
+    folder.mkdir(parents=True, exist_ok=True)
+    safetensors.torch.save_file(tensors, folder / FILE, {"format": "pt", _CONFIG: json.dumps(config, default=sorted)})
+
+
+def read_adapter(name: str) -> Adapter | None:
+    """From a file, a folder or the Hub. None for a folder in PEFT's own format."""
+    path = Path(location(name))
+    if (path / "adapter_config.json").exists():
+        return None
+    try:
+        file = path / FILE if path.is_dir() else path if path.exists() else huggingface_hub.hf_hub_download(name, FILE)
+        with safetensors.safe_open(file, "pt") as stored:
+            config = json.loads((stored.metadata() or {}).get(_CONFIG, "{}"))
+        tensors = {key.removeprefix(_COMPONENT): value for key, value in safetensors.torch.load_file(file).items()}
+        ranks = {key.partition(".lora_A")[0]: len(value) for key, value in tensors.items() if ".lora_A" in key}
+        if not ranks:
+            raise ValueError("it has no lora_A tensors")
+        # Where a file has no config, Diffusers scales every layer by 1.
+        fields = {key.removeprefix(_COMPONENT): value for key, value in config.items()}
+        fields = fields or {"target_modules": list(ranks), "rank_pattern": ranks, "alpha_pattern": ranks}
+        tensors = {PREFIX + key: value for key, value in tensors.items()}
+        return Adapter(peft.LoraConfig.from_peft_type(**{"peft_type": "LORA", **fields}), tensors)
+    except Exception as error:  # from the Hub's client, the file's format, or PEFT's config
+        raise UserError(
+            f"Cannot read the adapter {name}: {' '.join(str(error).split())[:300]}. "
+            f"Set lora.adapter to a folder that holds {FILE}, or PEFT's adapter_config.json."
+        ) from None

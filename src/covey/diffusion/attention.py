@@ -1,0 +1,44 @@
+"""One attention backend for the sampler and the trainer, tried once before it is used."""
+
+import logging
+from collections.abc import Callable
+
+import diffusers
+import torch
+from torch import Tensor
+
+from covey.diffusion.source import Transformer
+from covey.training.pretrained import quietly
+
+logger = logging.getLogger(__name__)
+
+NATIVE = "native"
+MOST_RELATIVE_ERROR = 0.1  # far above bf16's rounding through a whole model, and far below a wrong kernel's
+
+
+def choose_attention(transformer: Transformer, name: str, trial: Callable[[], tuple[Tensor, ...]]) -> str:
+    """Set the backend if `trial`, which returns a pass's values and gradients, agrees with torch's own under it."""
+    _set_backend(transformer, NATIVE)  # Diffusers' default can be changed by the environment
+    if name == NATIVE:
+        return NATIVE
+    expected = trial()
+    try:
+        if not all(hasattr(processor, "_attention_backend") for processor in transformer.attn_processors.values()):
+            raise ValueError("this model's attention layers take no backend")
+        _set_backend(transformer, name)
+        pairs = zip(trial(), expected, strict=True)
+        if all((found - wanted).norm() <= MOST_RELATIVE_ERROR * wanted.norm() for found, wanted in pairs):
+            return name
+        problem = "its results differ from torch's own"
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:  # each kernel's package fails in its own way
+        problem = " ".join(str(error).split())[:200].removesuffix(".") or type(error).__name__
+    logger.warning(f"system.attention is {name}, which does not work here, so torch's own is used: {problem}.")
+    _set_backend(transformer, NATIVE)
+    return NATIVE
+
+
+def _set_backend(transformer: Transformer, name: str) -> None:
+    with quietly(diffusers):  # it calls the feature experimental each time
+        transformer.set_attention_backend(name)

@@ -1,0 +1,64 @@
+"""A transformer with guidance, as the sampler and the trainer both call it."""
+
+from collections.abc import Callable
+from typing import NoReturn
+
+import torch
+from torch import Tensor
+from torch.multiprocessing.reductions import StorageWeakRef
+
+from covey.diffusion.families import Family, Text
+from covey.diffusion.prompts import Prompt
+from covey.diffusion.source import Transformer
+
+
+class Denoiser:
+    def __init__(self, family: Family, transformer: Transformer, dtype: torch.dtype) -> None:
+        self.family, self.transformer, self.dtype = family, transformer, dtype
+        self.device: torch.device = transformer.device
+
+    def place(self, prompt: Prompt | None) -> Prompt:
+        assert prompt is not None
+        return prompt.to(self.device, self.dtype)
+
+    def velocity(self, latents: Tensor, sigma: Tensor, prompt: Prompt, guidance: float) -> Tensor:
+        """In fp32, with a gradient through both passes. Everything must be on the device."""
+        positive = self._pass(latents, sigma, prompt.positive)
+        if guidance <= 1 or prompt.negative is None:
+            return positive
+        return self.family.guide(positive, self._pass(latents, sigma, prompt.negative), guidance)
+
+    def predict(
+        self,
+        latents: Tensor,
+        sigma: Tensor,
+        prompt: Prompt,
+        guidance: float,
+        on_saved: Callable[[Tensor], None] = lambda tensor: None,
+    ) -> Tensor:
+        """The same velocity, to the last bit, with nothing kept for a backward pass.
+
+        Under `no_grad`, torch and its compiler would pick other kernels, and their rounding in bf16 is as large as
+        FlowGRPO's whole clip range. So this is the trainer's own pass, with each activation dropped as it is saved.
+        """
+        with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(on_saved, _never_unpacked):
+            return self.velocity(latents, sigma, prompt, guidance).detach()
+
+    def activation_bytes(self, latents: Tensor, sigma: Tensor, prompt: Prompt, guidance: float) -> int:
+        """What `velocity` would keep for its backward pass. Measuring it takes none of that memory."""
+        sizes = {StorageWeakRef(weight.untyped_storage()): 0 for weight in self.transformer.parameters()}
+
+        def count(tensor: Tensor) -> None:
+            sizes.setdefault(StorageWeakRef(tensor.untyped_storage()), tensor.untyped_storage().nbytes())
+
+        self.predict(latents, sigma, prompt, guidance, count)
+        return sum(sizes.values())
+
+    def _pass(self, latents: Tensor, sigma: Tensor, text: Text) -> Tensor:
+        # With inputs that ask for gradients, the first block is like the rest, and shares their compiled code.
+        latents, states = (part.detach().to(self.dtype).requires_grad_() for part in (latents, text.states))
+        return self.family.velocity(self.transformer, latents, sigma, text._replace(states=states)).float()
+
+
+def _never_unpacked(_: None) -> NoReturn:
+    raise AssertionError("A prediction has no backward pass.")

@@ -1,0 +1,45 @@
+"""DPO's objective: prefer each group's best image to its worst."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+import torch
+
+from covey.algorithms.flow import Terms
+from covey.algorithms.preference import best_and_worst, dpo
+from covey.diffusion.chance import normal, stream
+from covey.diffusion.denoiser import Denoiser
+from covey.diffusion.policy import Objective, Tally
+from covey.diffusion.replay import group_latents
+from covey.diffusion.samples import DiffusionGroup, DiffusionGroups
+from covey.recipe import Recipe
+from covey.stats import Metrics
+
+
+class Dpo(Objective):
+    def __init__(self, recipe: Recipe, policy: Denoiser, reference: Denoiser) -> None:
+        self._seed, self._beta = recipe.seed, recipe.diffusion.dpo_beta
+        self._policy, self._reference = policy, reference
+        self._guidance = recipe.denoising.guidance if policy.family.guides_dpo else 1.0
+
+    def gradients(self, minibatches: Sequence[DiffusionGroups], step: int) -> Iterator[Metrics]:
+        for number, groups in enumerate(minibatches):
+            tally, paired = Tally(), [group for group in groups if len(group.samples) > 1]
+            for group in paired:
+                losses, metrics = self._terms(group, number)
+                (losses.sum() / len(paired)).backward()
+                tally.add(metrics | {"loss": losses})
+            if paired:
+                yield tally.metrics()
+
+    def _terms(self, group: DiffusionGroup, number: int) -> Terms:
+        """The two images share their noise, and a timestep from pre-training's logit-normal distribution."""
+        policy, table = self._policy, self._policy.family.scheduler.sigmas
+        clean = group_latents(group)[best_and_worst([score.value for score in group.scores]), 0].to(policy.device)
+        share = 1 / (1 + math.exp(-stream(self._seed, "timestep", group.draw.index, number).standard_normal()))
+        sigma = table[int(len(table) * share)].item()
+        noise = normal(clean.shape[1:], self._seed, "renoise", group.draw.index, number).to(clean).expand_as(clean)
+        prompt = policy.place(group.samples[0].prompt)
+        inputs = torch.lerp(clean, noise, sigma), clean.new_full([2], sigma), prompt, self._guidance
+        reference = self._reference.predict(*inputs)
+        return dpo(policy.velocity(*inputs), reference, noise - clean, self._beta)

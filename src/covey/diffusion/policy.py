@@ -1,0 +1,113 @@
+"""The role that learns to draw. What it learns from is its objective's business."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from covey import devices
+from covey.algorithms.flow import summarize
+from covey.diffusion.samples import DiffusionGroup, DiffusionGroups
+from covey.diffusion.saving import ModelFiles
+from covey.stats import Metrics, Reduction, Stat, merge, summed, timed
+from covey.training.optimizer import Optimizer
+from covey.types import Column, State, Weights
+
+
+class Objective(ABC):
+    needs = frozenset([Column.MASK, Column.ADVANTAGE])
+
+    @abstractmethod
+    def gradients(self, minibatches: Sequence[DiffusionGroups], step: int) -> Iterator[Metrics]:
+        """Back-propagate each mini-batch in turn, and yield its metrics. The optimiser steps at each yield."""
+
+    def annotate(self, groups: DiffusionGroups) -> list[DiffusionGroup]:
+        return list(groups)
+
+    def after_updates(self, step: int) -> Metrics:
+        return {}
+
+    def saved_tensors(self) -> dict[str, Mapping[str, Tensor]]:
+        """By part, what a checkpoint must hold besides the optimiser's."""
+        return {}
+
+    def restored(self) -> None:  # noqa: B027
+        """Called once those have been filled."""
+
+
+class Tally:
+    """A mini-batch's metrics, gathered image by image, so that they do not depend on how it was cut."""
+
+    def __init__(self) -> None:
+        self._values: dict[str, list[Tensor]] = {}
+
+    def add(self, per_image: Mapping[str, Tensor]) -> None:
+        for name, values in per_image.items():
+            self._values.setdefault(name, []).append(values.detach())
+
+    def metrics(self) -> Metrics:
+        reductions = {"max": Reduction.MAX, "min": Reduction.MIN}
+        summary = summarize({name: torch.cat(values) for name, values in self._values.items()})
+        return {
+            f"actor/{name}": Stat(value, 1, reductions.get(name.rpartition("_")[2], Reduction.MEAN))
+            for name, value in summary.items()
+        }
+
+
+class Policy:
+    def __init__(
+        self, objective: Objective, optimizer: Optimizer, schedule: Callable[[int], float], files: ModelFiles
+    ) -> None:
+        self.objective, self.optimizer, self._schedule, self._files = objective, optimizer, schedule, files
+        self._version = 0
+
+    @property
+    def needs(self) -> frozenset[Column]:
+        return self.objective.needs
+
+    @property
+    def num_updates(self) -> int:
+        return self.optimizer.num_updates
+
+    def annotate(self, groups: DiffusionGroups) -> list[DiffusionGroup]:
+        return self.objective.annotate(groups)
+
+    def update(self, minibatches: Sequence[DiffusionGroups], step: int) -> Metrics:
+        minibatches = [kept for groups in minibatches if (kept := [group for group in groups if group.samples])]
+        lr = self._schedule(step)
+        metrics = [{"actor/lr": Stat(lr)}]
+        with timed("update_actor", metrics):
+            for found in self.objective.gradients(minibatches, step):
+                # A pass that was skipped stands for a gradient of 0, on which AdamW still takes its step.
+                norm = self.optimizer.step(lr, every_parameter=True)
+                metrics.append({"actor/skipped_updates": summed(int(norm is None))})
+                metrics.append({} if norm is None else found | {"actor/grad_norm": Stat(norm)})
+            metrics.append(self.objective.after_updates(step))
+        self._version = step
+        device = next(iter(self.optimizer.parameters.values())).device
+        peak = Stat(devices.peak_memory(device) / 2**30, 1, Reduction.MAX)
+        # An objective's old pass runs between its updates, and is a phase of its own.
+        in_old_pass = merge(metrics).get("timing_s/old_log_prob", summed(0)).value
+        return merge([*metrics, {"perf/max_memory_allocated_gb": peak, "timing_s/update_actor": summed(-in_old_pass)}])
+
+    def weights(self) -> Weights:
+        return Weights(self._version, self.optimizer.parameters.items())
+
+    def export(self, folder: Path) -> None:
+        self._files.export(folder)
+
+    def describe(self, folder: Path) -> None:
+        self._files.describe(folder)
+
+    def state(self) -> State:
+        state = self.optimizer.training_state()
+        tensors = {**state.tensors, **self.objective.saved_tensors()}
+        return State({**state.values, "version": self._version}, tensors, self._files.origin)
+
+    def restore(self, values: Mapping[str, Any]) -> None:
+        self.optimizer.restore(values)
+        self.objective.restored()
+        self._version = values["version"]

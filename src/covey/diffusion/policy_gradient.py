@@ -1,0 +1,150 @@
+"""The objective of FlowGRPO, GRPO-Guard and Flow-DPPO: make the noisy steps of good images likelier.
+
+Old log-probabilities cost no pass where that is exact. The first mini-batch meets the step's own weights, so its
+update is its old pass too. If that reproduced the sampler to the last bit, the sampler's stand for the rest.
+"""
+
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from covey.algorithms.corrections import accepted
+from covey.algorithms.flow import Terms, flow_dppo, flow_grpo, gaussian_kl, grpo_guard, image_mean
+from covey.diffusion.policy import Objective, Tally
+from covey.diffusion.replay import Replay, Replayed, empty_columns, steps_of
+from covey.diffusion.samples import DiffusionGroup, DiffusionGroups
+from covey.recipe import Recipe
+from covey.stats import Metrics, Reduction, Stat, merge, summed, timed
+from covey.types import Column
+
+
+class PolicyGradient(Objective):
+    def __init__(self, recipe: Recipe, replay: Replay, sampler_batch_size: int) -> None:
+        self._settings, self._kl_coef, self._correction = recipe.diffusion, recipe.algorithm.kl_coef, recipe.correction
+        self._replay, self._has_samplers_shapes = replay, replay.batch_size == sampler_batch_size
+        if self._kl_coef:
+            self.needs |= {Column.REFERENCE_MEAN}
+
+    def annotate(self, groups: DiffusionGroups) -> list[DiffusionGroup]:
+        return [group if _has_old(group) else _with_old(group, *self._replay.columns(group)) for group in groups]
+
+    def gradients(self, minibatches: Sequence[DiffusionGroups], step: int) -> Iterator[Metrics]:
+        # A group comes again in each pass, perhaps in another mini-batch, and keeps its old policy.
+        active = {group.draw.index: group for groups in minibatches for group in groups if self._teaches(group)}
+        if self._correction.bypass:
+            active = {draw: _with_samplers_as_old(group) for draw, group in active.items()}
+        for number, groups in enumerate(minibatches):
+            metrics, seen = self._descend(groups, active)
+            if number == 0:
+                metrics |= self._fill_old(active, seen)
+            yield metrics
+
+    def _teaches(self, group: DiffusionGroup) -> bool:
+        return bool(self._kl_coef or group.columns[Column.ADVANTAGE].any())
+
+    def _fill_old(self, active: dict[int, DiffusionGroup], seen: DiffusionGroups) -> Metrics:
+        """Before the weights first change. `seen` has the first mini-batch's groups, as its update found them."""
+        checked = list(filter(_is_whole, seen))
+        trusts_sampler = self._has_samplers_shapes and bool(checked) and all(map(_reproduces_sampler, checked))
+        active |= {group.draw.index: group for group in seen if not _has_old(active[group.draw.index])}
+        lacking = [group for group in active.values() if not _has_old(group)]
+        trusted = {group.draw.index: group for group in lacking if trusts_sampler and _is_whole(group)}
+        timing: list[Metrics] = []
+        with timed("old_log_prob", timing):
+            replayed = self.annotate([group for group in lacking if group.draw.index not in trusted])
+        active |= {group.draw.index: group for group in replayed}
+        measured = seen if self._correction.bypass else [group for group in active.values() if _has_old(group)]
+        active |= {draw: _with_samplers_as_old(group) for draw, group in trusted.items()}
+        count = summed(sum(len(group.samples) for group in replayed))
+        return merge([*timing, {"perf/replayed_images": count}, *map(self._sampler_gaps, measured)])
+
+    def _descend(self, groups: DiffusionGroups, active: dict[int, DiffusionGroup]) -> tuple[Metrics, DiffusionGroups]:
+        device = self._replay.denoiser.device
+        all_steps = torch.cat([steps_of(group) for group in groups]).to(device)  # skipped groups count too
+        tally, total, deviations, seen = Tally(), torch.zeros((), device=device), [], []
+        for group in (active[group.draw.index] for group in groups if group.draw.index in active):
+            means, logprobs = empty_columns(group)
+            for replayed in self._replay.run(group, with_gradient=True):
+                losses, per_image = self._terms(group, replayed, all_steps[:, replayed.place[1]])
+                total += _back_propagate(losses.sum() / all_steps.numel(), replayed.mean)
+                means[replayed.place], logprobs[replayed.place] = replayed.mean.detach(), replayed.logprob.detach()
+                deviations.append(_by_step(replayed.steps, (per_image["ratio"].detach() - 1).abs()))
+                tally.add(per_image)
+            seen.append(_with_old(group, means, logprobs))
+        skipped = len(all_steps) - sum(len(group.samples) for group in seen)
+        constants = {"actor/kl_coef": Stat(self._kl_coef), "perf/skipped_images": summed(skipped)}
+        return merge([tally.metrics(), *deviations, constants, {"actor/loss": Stat(total.item())}]), seen
+
+    def _terms(self, group: DiffusionGroup, replayed: Replayed, all_steps: Tensor) -> Terms:
+        """`all_steps` are those of the whole mini-batch, at this position."""
+        settings, schedule, (place, steps, mean, logprob) = self._settings, self._replay.schedule, replayed
+
+        def column(name: Column, default: Tensor | None = None) -> Tensor:
+            return default if default is not None and name not in group.columns else group.columns[name][place].to(mean)
+
+        log_ratio, advantage = logprob - column(Column.OLD_LOGPROB, logprob.detach()), column(Column.ADVANTAGE)
+        shift = image_mean((mean - column(Column.OLD_MEAN, mean.detach())).square())
+        if settings.method == "flow_dppo":
+            scale = schedule.std(steps) * schedule.delta(steps).sqrt() if settings.dppo_scale_kl else shift.new_ones(1)
+            losses, metrics = flow_dppo(log_ratio, gaussian_kl(shift, scale), advantage, settings.dppo_threshold)
+        elif settings.method == "grpo_guard":
+            sizes = schedule.std(all_steps), schedule.delta(all_steps)
+            losses, metrics = grpo_guard(log_ratio, shift, advantage, *sizes, settings.clip, settings.advantage_clip)
+        else:
+            losses, metrics = flow_grpo(log_ratio, advantage, settings.clip, settings.advantage_clip)
+
+        # A rejected step has no weight, and stays in the count.
+        weights = column(Column.MASK) * column(Column.WEIGHT, torch.ones_like(advantage))
+        if self._correction.bypass and self._correction.reject:
+            kept = accepted(log_ratio.detach()[:, None], weights[:, None] > 0, self._correction.reject)[:, 0]
+            weights, metrics = weights * kept, metrics | {"rejected_fraction": ~kept}
+        losses = losses * weights
+        if self._kl_coef:
+            kl = gaussian_kl(image_mean((mean - column(Column.REFERENCE_MEAN)).square()), schedule.std(steps))
+            losses, metrics = losses + self._kl_coef * kl, metrics | {"kl_loss": kl}
+        return Terms(losses, metrics)
+
+    def _sampler_gaps(self, group: DiffusionGroup) -> Metrics:
+        gaps = (group.columns[Column.OLD_LOGPROB] - group.columns[Column.SAMPLER_LOGPROB]).abs().flatten().tolist()
+        timesteps = (1000 * self._replay.schedule.sigmas[steps_of(group).flatten()]).long().tolist()
+        name = "rollout_corr/logprob_abs_diff"
+        return merge(
+            {f"{name}_mean": Stat(gap), f"{name}_max": Stat(gap, 1, Reduction.MAX), f"{name}/ts_{timestep}": Stat(gap)}
+            for gap, timestep in zip(gaps, timesteps, strict=True)
+        )
+
+
+def _back_propagate(loss: Tensor, mean: Tensor) -> Tensor:
+    """Through the model only if there is something to send: where the clip binds on every image, there is not."""
+    (gradient,) = torch.autograd.grad(loss, mean)
+    if gradient.any():
+        mean.backward(gradient)
+    return loss.detach()
+
+
+def _by_step(steps: Tensor, deviations: Tensor) -> Metrics:
+    pairs = zip(steps.tolist(), deviations.tolist(), strict=True)
+    return merge({f"actor/ratio_deviation/step_{step}": Stat(value, 1, Reduction.MAX)} for step, value in pairs)
+
+
+def _has_old(group: DiffusionGroup) -> bool:
+    return Column.OLD_LOGPROB in group.columns
+
+
+def _with_old(group: DiffusionGroup, means: Tensor, logprobs: Tensor) -> DiffusionGroup:
+    return group.with_columns({Column.OLD_MEAN: means, Column.OLD_LOGPROB: logprobs})
+
+
+def _with_samplers_as_old(group: DiffusionGroup) -> DiffusionGroup:
+    return _with_old(group, group.columns[Column.SAMPLER_MEAN], group.columns[Column.SAMPLER_LOGPROB])
+
+
+def _is_whole(group: DiffusionGroup) -> bool:
+    """With an image taken out, the others are no longer in the batches that they were sampled in."""
+    return len(group.samples) == group.draw.n
+
+
+def _reproduces_sampler(group: DiffusionGroup) -> bool:
+    pairs = (Column.OLD_MEAN, Column.SAMPLER_MEAN), (Column.OLD_LOGPROB, Column.SAMPLER_LOGPROB)
+    return all(torch.equal(group.columns[ours], group.columns[samplers]) for ours, samplers in pairs)

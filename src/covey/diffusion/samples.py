@@ -1,0 +1,64 @@
+"""What the sampler makes of a prompt."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import PIL.Image
+from torch import Tensor
+
+from covey.diffusion.prompts import Prompt
+from covey.stats import Metrics, summed
+from covey.types import Group
+
+JPEG_QUALITY, FRAMES_PER_SECOND = 95, 16
+
+
+@dataclass(frozen=True)
+class Picture:
+    """An image or a video, as a dump attaches it."""
+
+    pixels: Tensor  # uint8: [(frames,) 3, height, width]
+
+    def save(self, stem: Path) -> Path:
+        array = self.pixels.movedim(-3, -1).contiguous().numpy()
+        if array.ndim == 3:
+            PIL.Image.fromarray(array).save(path := stem.with_suffix(".jpg"), quality=JPEG_QUALITY)
+            return path
+        import imageio_ffmpeg
+
+        path, size = stem.with_suffix(".mp4"), (array.shape[2], array.shape[1])
+        # As an absolute path, its name cannot be taken for an option or a protocol.
+        writer = imageio_ffmpeg.write_frames(str(path.absolute()), size, fps=FRAMES_PER_SECOND, macro_block_size=2)
+        for frame in (None, *array):
+            writer.send(frame)
+        writer.close()
+        return path
+
+    def __str__(self) -> str:
+        return "an image" if self.pixels.ndim == 3 else "a video"
+
+
+@dataclass(frozen=True, eq=False)
+class DiffusionSample:
+    text: str
+    pixels: Tensor | None  # None for a latent that came from the data
+    prompt: Prompt | None = None  # shared by the group. None in validation, like the rest
+    latents: Tensor | None = None  # fp32: before each trained step and after the last, or else just the final one
+    first_step: int = 0  # that is trained
+
+    def record(self) -> dict[str, Any]:
+        return {"input": self.text, "output": "" if self.pixels is None else Picture(self.pixels)}
+
+    def metrics(self) -> Metrics:
+        return {"perf/total_num_images": summed(1)}
+
+
+DiffusionGroup = Group[DiffusionSample]
+DiffusionGroups = Sequence[DiffusionGroup]
+
+
+def batches(count: int, size: int) -> list[slice]:
+    """Sampler and trainer both cut a group like this, so that equal sizes give each image the same shapes."""
+    return [slice(start, min(start + size, count)) for start in range(0, count, size)]
