@@ -9,11 +9,17 @@ import subprocess
 import sys
 from pathlib import Path
 
+import diffusers
 import pytest
+import torch
 import yaml
 
-from covey import UserError, compat
+import tiny
+import tiny_judge
+import tiny_pipelines
+from covey import UserError, commands, compat
 from covey.compat.diffusion_keys import MAPPED, OLDER
+from covey.data import ocr
 from covey.recipe import load_recipe
 from covey.recipe.loading import every_setting
 
@@ -126,6 +132,7 @@ def test_the_tables_name_real_settings_and_keys():
             "{validation: {n: 3}, val_denoising: {seed: 1, height: 64, width: null, steps: 9, noise_level: 0.5}}",
         ),
         (f"{MODEL}.lora_rank=4 {MODEL}.lora_init_weights=true", "lora: {init: uniform}"),
+        (f"{MODEL}.custom_chat_template='{{{{messages}}}}</s>'", "model: {chat_template: '{{messages}}'}"),
         (f"{MODEL}.lora_adapter_path=a", "lora: {adapter: a, rank: 0}"),
         (f"{ACTOR}.fsdp_config.model_dtype=bf16", "{optimizer: {master_weights: true}, system: {dtype: auto}}"),
         (f"{ROLLOUT}.dtype=float32", "system: {dtype: float32}"),
@@ -347,3 +354,102 @@ def test_the_bundled_recipe_equals_the_script_but_for_its_folders(tmp_path):
     places = {"seed": True, "run": True, "data": {"train_files", "val_files"}}
     assert load_recipe("qwen-image-ocr").model_dump(exclude=places) == script.model_dump(exclude=places)
     assert script.run.dir == "checkpoints/flow_grpo/qwen_image_ocr_lora"
+
+
+def sizes(model):
+    """What a user adds to a command to try it: the model, sizes, frequencies and device."""
+    return [
+        f"{MODEL}.path={model}",
+        "data.max_prompt_length=1024",  # the tiny tokenizers make a token of each byte
+        *("data.train_batch_size=2", f"{ACTOR}.ppo_mini_batch_size=1", f"{ROLLOUT}.n=2", "data.val_max_samples=1"),
+        *(f"{section}.{side}=32" for section in (PIPELINE, f"{VAL}.pipeline") for side in ("height", "width")),
+        f"{VAL}.pipeline.num_inference_steps=4",
+        *("trainer.total_training_steps=1", "trainer.save_freq=1", "trainer.test_freq=1", "trainer.device=cpu"),
+    ]
+
+
+def run_in(folder, *command):
+    """As the guide does, with the workspace as the current folder."""
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("WANDB_")}
+    environment |= {"WORKSPACE": str(folder), "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+    environment["WANDB_MODE"] = "offline"
+    result = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+def write_ocr_rows(folder, layout="qwen_image"):
+    folder.mkdir(parents=True, exist_ok=True)
+    for split in ("train", "test"):
+        (folder / f"{split}.txt").write_text("\n".join(tiny_pipelines.PROMPTS))
+    return list(ocr.prepare(folder / layout, folder, layout))
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1800)
+def test_the_guide_runs_from_real_prompts_to_an_adapter_with_a_real_judge(shared, tmp_path):
+    prepare = [EXAMPLES / "data_process" / "qwenimage_ocr.py", "--input_dir", shared / "data" / "ocr"]
+    run_in(tmp_path, "python3", *prepare, "--output_dir", tmp_path / "data" / "ocr" / "qwen_image")
+    tiny_pipelines.qwen_image().save_pretrained(tmp_path / "model")
+    script = ["bash", EXAMPLES / "qwen_image" / SCRIPTS["seed-flowgrpo"], *sizes(tmp_path / "model")]
+    script += [f"{JUDGE}.model_path=HuggingFaceTB/SmolVLM-256M-Instruct", "data.train_batch_size=1"]
+    first = run_in(tmp_path, *script, "trainer.test_freq=-1")  # on a CPU, each picture takes the judge a while
+    second = run_in(tmp_path, *script, "trainer.total_training_steps=2")
+    assert [re.findall(r"^step:(\d) - .*actor/loss:", out, re.MULTILINE) for out in (first, second)] == [["1"], ["2"]]
+
+    run = tmp_path / "checkpoints" / "flow_grpo" / "qwen_image_ocr_lora"
+    assert (run / "latest_checkpointed_iteration.txt").read_text() == "2"
+    assert 0 <= tiny.read_metrics(run)[2]["val-core/flow_grpo/ocr/reward/mean@1"] <= 1
+    (line,) = tiny.read_lines(run / "validation" / "2.jsonl")
+    assert line["genrm_response"].strip()
+
+    run_in(tmp_path, "covey", "export", run, "adapter")
+    pipeline = diffusers.QwenImagePipeline.from_pretrained(tmp_path / "model")
+    pipeline.load_lora_weights(tmp_path / "adapter")
+    config = pipeline.transformer.peft_config["default_0"]
+    assert (config.r, config.lora_alpha) == (64, 128)
+    (image,) = pipeline(tiny_pipelines.PROMPTS[0], height=32, width=32, num_inference_steps=2, output_type="pt").images
+    assert torch.isfinite(image).all()
+
+
+@pytest.mark.parametrize(
+    ("name", "folder"),
+    [
+        ("seed-flowgrpo-npu", "flow_grpo_npu/qwen_image_ocr_lora_npu"),
+        ("seed-flowgrpo-veomni", "flow_grpo/qwen_image_ocr_veomni"),
+    ],
+)
+def test_the_other_scripts_train_a_step_on_the_cpu(tmp_path, name, folder):
+    write_ocr_rows(tmp_path / "data" / "ocr")
+    tiny_pipelines.qwen_image().save_pretrained(tmp_path / "model")
+    judge = f"{JUDGE}.model_path={tiny_judge.save_judge(tmp_path / 'judge')}"
+    run_in(tmp_path, "bash", EXAMPLES / "qwen_image" / SCRIPTS[name], *sizes(tmp_path / "model"), judge)
+    run = tmp_path / "checkpoints" / folder
+    assert {"actor/loss", "val-core/flow_grpo/ocr/reward/mean@1"} <= tiny.read_metrics(run)[1].keys()
+    assert (run / "global_step_1" / "actor").is_dir()
+
+
+@pytest.mark.parametrize(
+    ("name", "family"),
+    [
+        ("flowgrpo-qwen-image-ocr-lora-rollout-corr", "qwen_image"),
+        ("flowdppo-qwen-image-ocr-lora", "qwen_image"),
+        ("grpoguard-qwen-image-ocr-lora", "qwen_image"),
+        ("mixgrpo-qwen-image-ocr-lora-mixgrpo-npu", "qwen_image"),
+        ("diffusionnft-qwen-image-ocr-lora", "qwen_image"),
+        ("dpo-qwen-image-online-dpo-lora", "qwen_image"),
+        ("flowgrpo-sd35-medium-ocr-lora-v1", "sd3"),
+        ("dancegrpo-wan22-5b-t2v-hpsv3-auto", "wan"),
+    ],
+)
+def test_a_real_command_of_each_method_trains_a_step(real, tmp_path, monkeypatch, name, family):
+    monkeypatch.chdir(tmp_path)
+    train, test = write_ocr_rows(tmp_path, "qwen_image" if family == "qwen_image" else "sd3")
+    tiny_pipelines.PIPELINES[family]().save_pretrained("model")
+    changes = [f"data.train_files={train}", f"data.val_files={test}", f"{PIPELINE}.max_sequence_length=32"]
+    changes += [f"{FUNCTION}.path={STOCK}/jpeg_compressibility.py", f"{FUNCTION}.name=compute_score"]
+    changes += [f"{JUDGE}.enable=False", "trainer.logger=console", "data.seed=0", "+covey.reward.workers=1"]
+    translation = compat.translate(real[name]["module"], [*real[name]["args"], *sizes("model"), *changes])
+    metrics = tiny.read_metrics(commands.train(translation.recipe))[1]
+    assert metrics["actor/grad_norm"] > 0
+    assert metrics["critic/rewards/mean"] < 0

@@ -72,6 +72,9 @@ def _data(reading: Reading) -> None:
 def _model(reading: Reading) -> None:
     values, settings = reading.values, reading.settings
     settings["model.trust_remote_code"] = any(values[f"{prefix}.trust_remote_code"] for prefix in ("data", MODEL))
+    if isinstance(template := settings["model.chat_template"], str):
+        # Wan's commands end it with T5's end token. The stock pipeline adds that itself, and two would be wrong.
+        settings["model.chat_template"] = template.removesuffix("</s>")
     shared.lora(reading)
     if settings.get("lora.rank"):
         settings["lora.init"] = reading.choice(f"{MODEL}.lora_init_weights", ["gaussian", "uniform"])
