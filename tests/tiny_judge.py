@@ -16,9 +16,11 @@ TEMPLATE = (
 
 
 def save_judge(folder, family="qwen3_vl", context=CONTEXT, ends=True):
-    """A `qwen3_vl` or a `qwen2_5_vl`. Unless it `ends`, every reply runs to its token limit."""
+    """A `qwen3_vl` or a `qwen2_5_vl` that replies in ASCII. Unless it `ends`, every reply runs to its token limit."""
     vocabulary = {character: index for index, character in enumerate(sorted(ByteLevel.alphabet()))}
-    tokenizer = transformers.Qwen2Tokenizer(vocab=vocabulary, merges=[], extra_special_tokens=SPECIAL)
+    tokenizer = transformers.Qwen2Tokenizer(
+        vocab=vocabulary, merges=[], extra_special_tokens=SPECIAL, eos_token="<|im_end|>"
+    )
     ids = dict(zip(SPECIAL, tokenizer.convert_tokens_to_ids(SPECIAL), strict=True))
     text = {
         "vocab_size": len(tokenizer),
@@ -50,8 +52,9 @@ def save_judge(folder, family="qwen3_vl", context=CONTEXT, ends=True):
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
         model = transformers.AutoModelForImageTextToText.from_config(config)
-    if not ends:
-        model.generation_config.suppress_tokens = [tokenizer.eos_token_id, *ids.values()]
+    spoken = {index for character, index in vocabulary.items() if character.isascii()}
+    spoken |= {tokenizer.eos_token_id} if ends else set()
+    model.generation_config.suppress_tokens = sorted(set(range(len(tokenizer))) - spoken)
     model.save_pretrained(folder)
     tokenizer.chat_template = TEMPLATE
     tokenizer.save_pretrained(folder)

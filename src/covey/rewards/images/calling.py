@@ -18,9 +18,13 @@ def bind_own(judge: Mapping[str, Any], function: Callable[..., Any], options: Ma
     """`judge` is the arguments that tell of the judge, if there is one."""
     import torch
 
+    parameters = inspect.signature(function).parameters
+    address = parameters.get("reward_router_address")
+    if address and address.default is address.empty and not (judge or address.name in options):
+        raise TypeError(f"it takes {address.name}, but there is no judge; set judge.model or judge.url")
     call = by_keyword(function, options, [*ARGUMENTS, *judge], ["prompt", TOKENIZER] if judge else ["prompt"])
     fixed = dict(judge)
-    if judge and TOKENIZER in inspect.signature(function).parameters:
+    if judge and TOKENIZER in parameters:
         fixed[TOKENIZER] = _tokenizer(judge["model_name"])
     return lambda given: call({**given, **fixed, "solution_image": torch.from_numpy(given["solution_image"])})
 

@@ -58,7 +58,7 @@ async def ask(
         async with asyncio.timeout(seconds), client, asyncio.TaskGroup() as group:
             tasks = [group.create_task(_reply(client, url, {"messages": chat, **options})) for chat in chats]
     except TimeoutError:
-        problem = f"did not answer in {seconds:.3g} s; if it is only slow, raise reward.timeout"
+        problem = f"did not answer in {seconds:.3g} s; if it is only slow, raise reward.timeout or lower max_tokens"
     except ExceptionGroup as errors:
         first = errors.exceptions[0]
         problem = str(first) if isinstance(first, JudgeError) else f"could not be asked: {first!r:.200}"

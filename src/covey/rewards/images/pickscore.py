@@ -44,6 +44,7 @@ async def compute_score(
 
 @cache
 def _load(model: str, device: str) -> tuple[Any, Any]:
+    transformers.logging.disable_progress_bar()  # a worker's output is logged line by line
     path = str(Path(model).expanduser()) if model.startswith("~") else model
     clip, report = transformers.CLIPModel.from_pretrained(path, dtype=torch.float32, output_loading_info=True)
     if missing := sorted(report["missing_keys"]):
