@@ -7,20 +7,16 @@ user waits for is counted: sampling, scoring, the reference and old passes, the 
 import argparse
 import json
 import multiprocessing
-import statistics
-import subprocess
 import sys
 import tempfile
-import threading
-import time
 from pathlib import Path
 
 import trl_peer
 import workload
+from watching import Step, median, timed_steps
 
 HERE = Path(__file__).resolve().parent
 PHASES = ("gen", "reward", "ref", "adv", "old_log_prob", "update_actor", "update_weights")
-Step = dict[str, float]
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -68,39 +64,19 @@ def write_work(folder: Path, arguments: argparse.Namespace) -> None:
 
 
 def watch(name: str, command: list[object], arguments: argparse.Namespace) -> list[Step]:
-    """Run a trainer. Returns the metrics in its step lines, each with the `seconds` since the line before."""
     print(f"\n== {name}", flush=True)
     steps: list[Step] = []
-    previous = time.perf_counter()
-    with subprocess.Popen([sys.executable, *map(str, command)], stdout=subprocess.PIPE, text=True) as process:
-        alarm = threading.Timer(arguments.timeout, process.kill)
-        alarm.daemon = True
-        alarm.start()
-        for line in process.stdout:
-            now = time.perf_counter()
-            if not line.startswith("step:"):
-                print(line, end="", flush=True)
-                continue
-            step = {key: float(value) for key, value in (field.rsplit(":", 1) for field in line.split(" - "))}
-            step["seconds"], previous = now - previous, now
-            if "response_length/mean" in step:
-                num_samples = arguments.prompts * workload.RESPONSES_PER_PROMPT
-                step["response_tokens"] = step["response_length/mean"] * num_samples
-            steps.append(step)
-            print(
-                f"step {step['step']:.0f}: {step['seconds']:.2f} s, of which generation {step['timing_s/gen']:.2f} s; "
-                f"{step['response_tokens']:,.0f} response tokens",
-                flush=True,
-            )
-        alarm.cancel()
-    if process.returncode:
-        print(f"{name} ended with status {process.returncode}, after {len(steps)} steps.")
+    for step in timed_steps(command, arguments.timeout):
+        if "response_length/mean" in step:
+            step["response_tokens"] = step["response_length/mean"] * arguments.prompts * workload.RESPONSES_PER_PROMPT
+        steps.append(step)
+        print(
+            f"step {step['step']:.0f}: {step['seconds']:.2f} s, of which generation {step['timing_s/gen']:.2f} s; "
+            f"{step['response_tokens']:,.0f} response tokens",
+            flush=True,
+        )
     summarize(name, steps)  # now, since a later run may take long enough to be stopped
     return steps
-
-
-def median(steps: list[Step], name: str) -> float:
-    return statistics.median(step[name] for step in steps[1:])
 
 
 def summarize(name: str, steps: list[Step]) -> None:

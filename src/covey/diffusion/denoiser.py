@@ -55,9 +55,7 @@ class Denoiser:
         return sum(sizes.values())
 
     def _pass(self, latents: Tensor, sigma: Tensor, text: Text) -> Tensor:
-        # With inputs that ask for gradients, the first block is like the rest, and shares their compiled code.
-        latents, states = (part.detach().to(self.dtype).requires_grad_() for part in (latents, text.states))
-        return self.family.velocity(self.transformer, latents, sigma, text._replace(states=states)).float()
+        return self.family.velocity(self.transformer, latents.to(self.dtype), sigma, text).float()
 
 
 def _never_unpacked(_: None) -> NoReturn:

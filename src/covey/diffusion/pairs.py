@@ -17,9 +17,9 @@ _SIDES = {"win": 1.0, "lose": 0.0}  # each with its default score
 
 
 class Pairs:
-    def __init__(self, family: Family, latent_shape: tuple[int, ...]) -> None:
-        """Of `latent_shape`, only the channels and the number of dimensions bind the data."""
-        self._family, self._shape = family, latent_shape
+    def __init__(self, family: Family) -> None:
+        vae = family.source.skeleton("vae").config
+        self._family, self._channels = family, vae.get("latent_channels") or vae.z_dim
 
     async def sample(self, draw: Draw) -> DiffusionGroup:
         return Group(draw, self.read(draw.row), {Column.MASK: torch.ones(2, 1, dtype=torch.bool)})
@@ -34,11 +34,11 @@ class Pairs:
         """It holds nothing on the device."""
 
     def read(self, row: Row) -> list[DiffusionSample]:
-        chosen, rejected = (_tensor(row, f"img_{side}_latents", len(self._shape)) for side in _SIDES)
-        if chosen.shape != rejected.shape or len(chosen) != self._shape[0]:
+        chosen, rejected = (_tensor(row, f"img_{side}_latents", 3 + self._family.is_video) for side in _SIDES)
+        if chosen.shape != rejected.shape or len(chosen) != self._channels:
             raise UserError(
                 f"{row.place}: the latents have shapes {list(chosen.shape)} and {list(rejected.shape)}, but should "
-                f"have one shape, with {self._shape[0]} channels first. Encode both with this model's VAE."
+                f"have one shape, with {self._channels} channels first. Encode both with this model's VAE."
             )
         has_negative = row.others.get("negative_prompt_embeds") is not None
         prompt = Prompt(self._text(row, ""), self._text(row, "negative_") if has_negative else None)
@@ -47,6 +47,8 @@ class Pairs:
 
     def _text(self, row: Row, prefix: str) -> Text:
         config, states = self._family.skeleton.config, _tensor(row, f"{prefix}prompt_embeds", 2)
+        if states.shape[1] != (width := config.get("joint_attention_dim") or config.text_dim):
+            raise UserError(f"{row.place}: {prefix}prompt_embeds should be {width} wide. Use this model's encoders.")
         if row.others.get(column := f"{prefix}prompt_embeds_mask") is not None:
             if len(mask := _tensor(row, column, 1).bool()) != len(states) or not mask.any():
                 raise UserError(f"{row.place}: {column} should mark some of the {len(states)} tokens of its text.")

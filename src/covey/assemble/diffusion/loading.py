@@ -71,6 +71,8 @@ def _check_memory(preparation: Preparation, device: torch.device, dtype: torch.d
 
 def _every_sigma(preparation: Preparation) -> Tensor:
     recipe, family = preparation.recipe, preparation.family
+    if recipe.diffusion.offline:
+        return family.scheduler.sigmas
     training = family.sigmas(recipe.denoising)
     renoised = {"nft": [trained_sigmas(training)], "dpo": [family.scheduler.sigmas]}.get(str(recipe.diffusion.method))
     return torch.cat([training, family.sigmas(recipe.val_denoising.over(recipe.denoising)), *(renoised or [])])

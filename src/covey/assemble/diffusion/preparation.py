@@ -63,7 +63,7 @@ class Preparation:
         if self.judge:
             logger.info("The reward was not tried, because that needs the judge's weights.")
         elif isinstance(self.scorer, ImageScorer):
-            frames = [settings.frames] * (len(self.family.latent_shape(settings)) == 4)
+            frames = [settings.frames] * self.family.is_video
             grey = torch.full([*frames, 3, settings.height, settings.width], 128, dtype=torch.uint8)
             result = asyncio.run(self.scorer.score_solution(row, grey))
             if isinstance(result, Failure):
@@ -82,10 +82,11 @@ def prepare(recipe: Recipe, reward: Callable[..., Any] | None = None) -> Iterato
     if not offline:
         check_rows([*dataset.train, *dataset.validation], recipe.reward, recipe.judge, reward is not None)
     family = family_of(Source(recipe.model.path))
-    shape = family.latent_shape(recipe.denoising)
-    family.latent_shape(recipe.val_denoising.over(recipe.denoising))
-    if len(shape) == 4:
-        extras.require("imageio_ffmpeg", "video", "Saving a run's videos")
+    if not offline:
+        family.latent_shape(recipe.val_denoising.over(recipe.denoising))  # it refuses a size that it cannot draw
+        family.latent_shape(recipe.denoising)
+        if family.is_video:
+            extras.require("imageio_ffmpeg", "video", "Saving a run's videos")
     adapter = read_adapter(recipe.lora.adapter) if recipe.lora.adapter else None
     if recipe.lora.enabled:
         lora.attach(family.skeleton, recipe.lora, adapter)
@@ -99,7 +100,7 @@ def prepare(recipe: Recipe, reward: Callable[..., Any] | None = None) -> Iterato
         scorer: ImageScorer[DiffusionSample] | Pairs
         judge, address = None, recipe.judge
         if offline:
-            scorer = Pairs(family, shape)
+            scorer = Pairs(family)
             scorer.read(dataset.train[0])  # reading them all would take as long as an epoch
             for row in dataset.train:
                 scores_of(row)

@@ -57,7 +57,8 @@ def build_roles(preparation: Preparation) -> Roles[DiffusionSample]:
     if recipe.system.compile and devices.runs_triton(device):
         logger.info("Compiling.")
         for denoiser in filter(None, (trainer, drawer, old, reference)):
-            compile_layers(family.blocks(denoiser.transformer))
+            # The first block's inputs are views that need no gradient, so it would be compiled again, for 1 in 60.
+            compile_layers(family.blocks(denoiser.transformer)[1:])
     vae = loaded.pipeline.vae.to(device)
     if preparation.judge:
         _start_judge(preparation.judge, device, dtype)
@@ -66,7 +67,8 @@ def build_roles(preparation: Preparation) -> Roles[DiffusionSample]:
     reserved = sum(4 * master.numel() for master in loaded.masters.values()) if old else 0
     passes = _plan_passes(preparation, drawer, latent, prompt, devices.free_memory(device) - reserved)
     recompute_layers(loaded.transformer, family.blocks(loaded.transformer)[: passes.num_recomputed])
-    default_size = _busy_batch_size(preparation) if recipe.diffusion.method == "dpo" else passes.batch_size
+    draws_for_dpo = recipe.diffusion.method == "dpo" and not recipe.diffusion.offline  # whose passes hold one pair
+    default_size = _busy_batch_size(preparation) if draws_for_dpo else passes.batch_size
     sampler_size = recipe.system.sampler_images or default_size
 
     annotators: list[tuple[str, Annotator[DiffusionSample]]] = []

@@ -33,6 +33,7 @@ class Family(ABC):
     kept_in_float32: ClassVar[tuple[str, ...]] = ()  # components
     default_negative: ClassVar[str | None] = ""  # None if, without a negative prompt, there is no guidance
     guides_dpo: ClassVar[bool] = True
+    is_video: ClassVar[bool] = False
 
     tokenizer: Any  # the one whose tokens data.max_prompt_length counts
     scheduler: Any  # a FlowMatchEulerDiscreteScheduler as it was built, whose `sigmas` are pre-training's table

@@ -8,15 +8,12 @@ import torch
 from diffusers.pipelines.qwenimage.pipeline_qwenimage import calculate_shift
 from torch import Tensor, nn
 
+from covey.data.ocr import SYSTEM_PROMPT
 from covey.diffusion.families.family import Family, Messages, Text, check_size
 from covey.diffusion.source import Pipeline, Source, Transformer
 from covey.errors import UserError
 from covey.recipe.diffusion import DenoisingSettings
 
-SYSTEM_PROMPT = (
-    "Describe the image by detailing the color, shape, size, texture, quantity, text, spatial relationships of the "
-    "objects and background:"
-)
 NUM_TEMPLATE_TOKENS = 34  # that come before the user's words, and that the transformer was trained without
 MOST_TEXT_TOKENS = 1024
 

@@ -22,6 +22,7 @@ logger = logging.getLogger(__name__)
 class Wan(Family):
     pipeline_class = "WanPipeline"
     kept_in_float32 = ("vae",)
+    is_video = True
 
     def __init__(self, source: Source) -> None:
         if source.has("transformer_2") or source.index.get("boundary_ratio") is not None:
