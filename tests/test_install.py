@@ -54,5 +54,7 @@ def test_it_installs_and_trains(tmp_path, source):
         f"model.tokenizer={model['tokenizer']}",
         "train.steps=1",
     )
+    run("clean/bin/python", "-I", "-m", "verl_omni.trainer.main_diffusion", "--help")
+    run("clean/bin/covey", "data", "ocr", "--help")
     assert (tmp_path / "merged" / "model.safetensors").exists()
     assert list(tiny.read_metrics(tmp_path / "runs" / "quickstart")) == [0, 1]
