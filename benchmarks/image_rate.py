@@ -44,9 +44,10 @@ def parse_arguments() -> argparse.Namespace:
 def write_pipeline(folder: Path, shape: image_workload.Shape) -> None:
     """In other processes, so that this one holds none of the GPU's memory."""
     with multiprocessing.get_context("spawn").Pool(4) as pool:
-        names = ("transformer", "text_encoder", "vae")
+        rest, names = pool.apply_async(image_workload.write_the_rest, [folder]), ("transformer", "text_encoder", "vae")
         pool.starmap(image_workload.write_component, [(folder, shape, name) for name in names])
-        pool.apply(image_workload.write_the_rest, [folder])
+        rest.get()
+    (folder / "complete").touch()
 
 
 def main() -> None:
@@ -54,11 +55,12 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary)
         pipeline = arguments.pipeline or folder / "pipeline"
-        if not (pipeline / "model_index.json").exists():
+        if not (pipeline / "complete").exists():
             write_pipeline(pipeline, image_workload.SHAPES[arguments.shape])
         image_workload.write_prompts(folder / "prompts.jsonl", arguments.prompts * arguments.steps)
         settings = [
             *(f"model.path={pipeline}", f"data.train_files={folder / 'prompts.jsonl'}", "data.val_files=[]", "seed=0"),
+            "data.shuffle=false",
             *("reward.function=jpeg", "judge.model=null", "validation.every=null", "checkpoint.every=null"),
             *(f"train.prompts_per_step={arguments.prompts}", f"train.prompts_per_update={arguments.prompts // 2}"),
             *(f"train.steps={arguments.steps}", f"run.dir={folder / 'run'}", "run.save_model=false", "run.trackers=[]"),

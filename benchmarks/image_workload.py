@@ -1,10 +1,14 @@
 """The image benchmark's work: a Qwen-Image pipeline with random weights, and prompts as long as the OCR task's."""
 
+import itertools
 import json
 from pathlib import Path
 from typing import Any, NamedTuple
 
 VOCABULARY = 1000  # of made-up words. The encoder's own table is full size
+# The compiler makes one version for multiples of 8 and one for the rest. Each step has both, so the first warms up both.
+TEXT_LENGTHS = (40, 47, 53, 60)
+NUM_CLOSING_TOKENS = 5  # of the template, which a text's length includes
 
 
 class Shape(NamedTuple):
@@ -85,11 +89,10 @@ def write_the_rest(folder: Path) -> None:
 
 
 def write_prompts(path: Path, count: int) -> None:
-    """With the template's last 5 tokens, a prompt's text has 40 to 60, and the negative's 6."""
     import numpy as np
 
     generator = np.random.default_rng(0)
     with path.open("w") as file:
-        for length in generator.integers(35, 56, count):
-            text = " ".join(f"w{token}" for token in generator.integers(1, VOCABULARY, length))
+        for length in itertools.islice(itertools.cycle(TEXT_LENGTHS), count):
+            text = " ".join(f"w{token}" for token in generator.integers(1, VOCABULARY, length - NUM_CLOSING_TOKENS))
             print(json.dumps({"prompt": text, "negative_prompt": "w1"}), file=file)

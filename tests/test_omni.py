@@ -151,7 +151,10 @@ def test_the_tables_name_real_settings_and_keys():
             f"{FUNCTION}.path=/opt/x/{STOCK}/genrm_ocr.py {FUNCTION}.name=compute_score_ocr",
             "reward: {function: ocr_judge}",
         ),
-        (f"{FUNCTION}.path=pkg://verl_omni.utils.reward_score.pickscore_reward", "reward: {function: pickscore}"),
+        (
+            f"{FUNCTION}.path=pkg://verl_omni.utils.reward_score.pickscore_reward",
+            "reward: {function: pickscore, options: {caption: ground_truth}}",
+        ),
         (f"{FUNCTION}.path=pkg://{STOCK}/unified_reward", "reward: {function: unified}"),
         (
             f"{FUNCTION}.path=r.py +{FUNCTION}.reward_kwargs.a=1",

@@ -6,7 +6,7 @@ import pytest
 
 import covey
 from covey.recipe import bundled_names, load_recipe
-from covey.recipe.notices import text_notices
+from covey.recipe.notices import diffusion_notices, text_notices
 from covey.recipe.reference import settings_page
 
 MINIMAL = "model: {path: m}\ndata: {train_files: a.jsonl}\n"
@@ -14,7 +14,8 @@ MINIMAL = "model: {path: m}\ndata: {train_files: a.jsonl}\n"
 
 @pytest.mark.parametrize("name", bundled_names())
 def test_a_bundled_recipe_loads_without_a_notice(name):
-    assert not list(text_notices(load_recipe(name), has_own_reward=False, formula_arguments={"clip_low"}))
+    recipe = load_recipe(name)
+    assert not list(diffusion_notices(recipe) if recipe.is_diffusion else text_notices(recipe, False, {"clip_low"}))
 
 
 @pytest.mark.parametrize(

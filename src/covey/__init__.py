@@ -1,4 +1,4 @@
-"""covey post-trains language models by reinforcement learning.
+"""covey post-trains language and diffusion models by reinforcement learning.
 
 The public surface is what this module exports, the `covey` command, and the settings of a recipe. Importing it is
 quick: torch loads when a run starts.

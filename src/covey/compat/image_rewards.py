@@ -21,6 +21,7 @@ _BUILT_IN = {
     "pickscore_reward": ("compute_score_pickscore", "pickscore"),
     "unified_reward": ("compute_score_unified_reward", "unified"),
 }
+_THEIR_DEFAULTS = {name: {"caption": "ground_truth"} for name in ("pickscore", "unified")}
 _LACKING = {
     "hpsv3_reward": "HPSv3",
     "http_scorer_client": "which unpickles a server's reply",
@@ -55,7 +56,8 @@ def read(reading: Reading) -> None:
     elif is_sum:
         _parts(reading)
     elif path := values[f"{FUNCTION}.path"]:
-        settings["reward.function"] = _function(reading, str(path), values[f"{FUNCTION}.name"])
+        settings["reward.function"] = function = _function(reading, str(path), values[f"{FUNCTION}.name"])
+        settings["reward.options"] = _THEIR_DEFAULTS.get(function, {}) | (settings.get("reward.options") or {})
     elif values[f"{JUDGE}.enable"]:
         raise UserError(f"{JUDGE}.enable serves a judge for a reward function to ask. Give one in {FUNCTION}.path.")
     else:
@@ -87,11 +89,10 @@ def _parts(reading: Reading) -> None:
     for key, entry in entries.items():
         if not (isinstance(entry, dict) and entry.get("path")):
             raise UserError(f"{_PARTS}.{key} needs a path, as in +{_PARTS}.{key}.path=FILE.")
-        parts[key] = {
-            "function": _function(reading, str(entry["path"]), entry.get("name")),
-            "weight": entry.get("weight", 1.0),
-            "options": {k: v for k, v in entry.items() if k not in ("path", "name", "weight", "required")},
-        }
+        function = _function(reading, str(entry["path"]), entry.get("name"))
+        options = {k: v for k, v in entry.items() if k not in ("path", "name", "weight", "required")}
+        options = _THEIR_DEFAULTS.get(function, {}) | options
+        parts[key] = {"function": function, "weight": entry.get("weight", 1.0), "options": options}
     reading.settings |= {"reward.parts": parts, "reward.options": {}}
     if any(not entry.get("required", True) for entry in entries.values()):
         reading.notices.append("required=false has no effect: a reward that fails never counts as 0.")

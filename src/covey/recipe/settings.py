@@ -177,7 +177,7 @@ class RewardPart(Section):
 
 class RewardSettings(Section):
     function: str | None = None
-    """Yours, as `file.py:name` or `package.module:name`, or one for [images](diffusion.md#rewards). Else, a rule."""
+    """Yours, as `file.py:name` or `package.module:name`, or one for [images](image-rewards.md). Else, a rule."""
     options: dict[str, Any] = {}
     """Extra keyword arguments for the function."""
     parts: dict[str, RewardPart] = {}

@@ -1,6 +1,7 @@
 """Qwen-Image."""
 
 import copy
+import warnings
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,9 @@ from covey.recipe.diffusion import DenoisingSettings
 
 NUM_TEMPLATE_TOKENS = 34  # that come before the user's words, and that the transformer was trained without
 MOST_TEXT_TOKENS = 1024
+
+# Its rotary embedding is complex. A version in real numbers, which does compile, measured no faster.
+warnings.filterwarnings("ignore", "Torchinductor does not support code generation for complex operators")
 
 
 class QwenImage(Family):
@@ -97,7 +101,6 @@ class QwenImage(Family):
         if is_trained or len(sigmas) > transformer.inner_dim:
             return
         embeddings = transformer.time_text_embed(sigmas, sigmas)
-        del layers  # so that each is freed as it is replaced
         for block, name in places:
             setattr(block, name, _Table(getattr(block, name)(embeddings)))
         last = transformer.norm_out
