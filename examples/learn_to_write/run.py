@@ -55,7 +55,7 @@ def main() -> None:
     ]
     load_recipe(RECIPE, overrides)  # a mistyped setting should not wait for pre-training to end
     out.mkdir(parents=True)
-    for split in ("train", held_out):
+    for split in ("train", "dev", "test"):
         write_rows(out / f"{split}.jsonl", words[split], split)
 
     torch.set_num_threads(1)  # a model this small gains little from more, and its numbers would depend on how many
