@@ -60,7 +60,7 @@ def main() -> None:
         image_workload.write_prompts(folder / "prompts.jsonl", arguments.prompts * arguments.steps)
         settings = [
             *(f"model.path={pipeline}", f"data.train_files={folder / 'prompts.jsonl'}", "data.val_files=[]", "seed=0"),
-            "data.shuffle=false",
+            *("data.shuffle=false", "reward.options={}"),
             *("reward.function=jpeg", "judge.model=null", "validation.every=null", "checkpoint.every=null"),
             *(f"train.prompts_per_step={arguments.prompts}", f"train.prompts_per_update={arguments.prompts // 2}"),
             *(f"train.steps={arguments.steps}", f"run.dir={folder / 'run'}", "run.save_model=false", "run.trackers=[]"),

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 VOCABULARY = 1000  # of made-up words. The encoder's own table is full size
-# The compiler makes one version for multiples of 8 and one for the rest. Each step has both, so the first warms up both.
+# Multiples of 8 get compiled code of their own. Each step has both kinds, so the first warms up both.
 TEXT_LENGTHS = (40, 47, 53, 60)
 NUM_CLOSING_TOKENS = 5  # of the template, which a text's length includes
 

@@ -4,6 +4,7 @@ import io
 import json
 import logging
 import shutil
+from dataclasses import replace
 
 import diffusers
 import pyarrow
@@ -15,9 +16,14 @@ import torch
 import covey
 import tiny_pipelines
 from covey import commands
-from covey.diffusion.adapters import FILE
+from covey.data.rows import read_dataset
+from covey.diffusion.adapters import FILE, read_adapter
+from covey.diffusion.families import family_of
+from covey.diffusion.pairs import Pairs
+from covey.diffusion.source import Source
 from covey.export import export
 from covey.recipe import load_recipe
+from covey.recipe.settings import DataSettings
 from covey.run.storage import Checkpoint
 from tiny import assembled
 
@@ -219,6 +225,9 @@ def test_offline_dpo_learns_the_preference(offline, tmp_path, encode):
         ({"img_lose_latents": as_bytes(torch.zeros(3, 4, 6))}, "4 channels first"),
         ({"prompt_embeds": as_bytes(torch.full([7, 32], torch.nan))}, "finite numbers"),
         ({"prompt_embeds": as_bytes(torch.zeros(7, 31))}, "32 wide"),
+        ({"pooled_prompt_embeds": [1.0, 2.0]}, "16 wide"),
+        ({"img_win_latents": as_bytes(torch.zeros(4, 5, 6))}, "48 x 40 pixels, which this model cannot draw"),
+        ({"img_win_latents": as_bytes(torch.zeros(1, 4, 1, 4, 4))}, r"two shapes, \[4, 4, 4\] and"),
         ({"prompt_embeds_mask": [1, 1]}, "some of the 7 tokens"),
         ({"win_score": 0.2, "lose_score": 0.9}, "the first no lower"),
     ],
@@ -272,6 +281,8 @@ def test_weights_that_draw_nothing_finite_stop_the_run(recipe):
         (["denoising.noise_level=0"], "noise_level must be above 0"),
         (["denoising.steps=2"], "the noisy steps need 3"),
         (["denoising.steps=3", "denoising.sde=cps"], "the noisy steps need 4"),
+        (["denoising.sde=cps", "denoising.noise_level=2"], "the noise is greatest at"),
+        (["reward.function=null", "reward.parts={a: {function: jpeg, weight: 0}}"], "weight of 0"),
         (["denoising.window=4"], "has no room"),
         (["val_denoising.height=40"], "multiples of 16"),
         (["algorithm.advantage=gae"], "no critic"),
@@ -302,3 +313,59 @@ def test_check_tries_the_reward_and_names_what_has_no_effect(recipe, tmp_path, c
     assert "2 of 2 training rows" in output
     assert "A grey picture would score -0.001" in output
     assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize("component", ["text_encoder", "vae", "transformer"])
+def test_a_model_with_a_gap_in_its_weights_is_refused(recipe, tmp_path, component):
+    (file,) = (tmp_path / "pipeline" / component).glob("*.safetensors")
+    weights = safetensors.torch.load_file(file)
+    del weights[max(weights, key=lambda name: weights[name].numel() * ("lm_head" not in name))]
+    safetensors.torch.save_file(weights, file, {"format": "pt"})
+    with pytest.raises(covey.UserError, match=f"The {component} in .* has no weights for"):
+        covey.train(recipe)
+
+
+@pytest.mark.parametrize(("family", "width", "num_tokens"), [("qwen_image", 16, 5), ("sd3", 32, 7)])
+def test_a_pairs_padding_is_dropped_only_for_a_model_that_never_saw_it(tmp_path, family, width, num_tokens):
+    tiny_pipelines.PIPELINES[family]().save_pretrained(tmp_path / "pipeline")
+    file = write_pairs(tmp_path / "pairs.parquet", prompt_embeds=as_bytes(torch.ones(7, width)))
+    rows = read_dataset(DataSettings(train_files=file), 0, keep_other_columns=True).train
+    pairs = Pairs(family_of(Source(str(tmp_path / "pipeline"))))
+    assert len(pairs.read(rows[0])[0].prompt.positive.states) == num_tokens
+    with pytest.raises(covey.UserError, match="row 4 has no img_win_latents"):
+        pairs.check([*rows[:3], replace(rows[3], others={})])
+
+
+@pytest.mark.parametrize(("prefix", "suffix"), [("diffusion_model.", ""), ("", ".default")])
+def test_an_adapter_in_another_trainers_layout_is_read_as_the_stock_pipeline_reads_it(tmp_path, prefix, suffix):
+    layer, tensors = "transformer_blocks.0.attn.to_q", {"lora_A": torch.randn(2, 32), "lora_B": torch.randn(32, 2)}
+    for file, key in (
+        (FILE, f"transformer.{layer}.{{}}.weight"),
+        ("theirs.safetensors", f"{prefix}{layer}.{{}}{suffix}.weight"),
+    ):
+        safetensors.torch.save_file({key.format(name): tensor for name, tensor in tensors.items()}, tmp_path / file)
+    theirs, ours = (
+        read_adapter(str(path), "QwenImagePipeline") for path in (tmp_path / "theirs.safetensors", tmp_path)
+    )
+    torch.testing.assert_close(theirs.tensors, ours.tensors)
+
+
+def test_what_would_be_lost_or_wasted_gets_a_warning(recipe, tmp_path, caplog):
+    messages = [{"role": "system", "content": "You are a helpful assistant."}, {"role": "user", "content": "a sign"}]
+    (tmp_path / "own.jsonl").write_text(2 * (json.dumps({"prompt": messages, "negative_prompt": 7}) + "\n"))
+    unused = ["judge.model=/no/such/judge", "lora.rank=2", "lora.targets=[to_q, to_kk]", "denoising.guidance=1"]
+    with assembled(recipe, f"data.train_files={tmp_path / 'own.jsonl'}", *unused) as parts:
+        assert not parts.roles.visitors
+        assert parts.groups()[0].samples[0].prompt.negative is None
+    assert "2 of 2 training rows" in caplog.text
+    assert "may drop the user's first words" in caplog.text
+    assert "no reward asks it" in caplog.text
+    assert "lora.targets has to_kk, but" in caplog.text
+
+
+def test_the_sampler_compiles_under_the_trainers_settings(recipe):
+    with torch._dynamo.config.patch(recompile_limit=77), assembled(recipe) as parts:
+        limits, transformer = set(), parts.roles.sampler._denoiser.transformer
+        transformer.register_forward_hook(lambda *_: limits.add(torch._dynamo.config.recompile_limit))
+        parts.groups()
+    assert limits == {77}

@@ -65,8 +65,7 @@ def family_in(folder):
 
 def load(folder, dtype=torch.float32):
     family = family_in(folder)
-    dtypes = {"default": dtype} | dict.fromkeys(family.kept_in_float32, torch.float32)
-    return family, family.source.load_pipeline(dtypes, family.source.load_transformer(dtype))
+    return family, family.load(dtype)
 
 
 def settings_for(name, **changes):

@@ -355,7 +355,12 @@ def test_a_script_equals_the_guides_command(real, tmp_path, name):
 def test_the_bundled_recipe_equals_the_script_but_for_its_folders(tmp_path):
     script = compat.translate(MAIN, arguments_of(SCRIPTS["seed-flowgrpo"], tmp_path)).recipe
     places = {"seed": True, "run": True, "data": {"train_files", "val_files"}}
-    assert load_recipe("qwen-image-ocr").model_dump(exclude=places) == script.model_dump(exclude=places)
+    bundled = load_recipe("qwen-image-ocr")
+    assert bundled.reward.options == {"max_tokens": 256}  # which the script gives in a variable
+    assert "GENRM_OCR_MAX_TOKENS:-256}" in (EXAMPLES / "qwen_image" / SCRIPTS["seed-flowgrpo"]).read_text()
+    assert load_recipe("qwen-image-ocr", ["reward.options={}"]).model_dump(exclude=places) == script.model_dump(
+        exclude=places
+    )
     assert script.run.dir == "checkpoints/flow_grpo/qwen_image_ocr_lora"
 
 

@@ -4,6 +4,7 @@ import sys
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -54,6 +55,21 @@ def preferred_dtype(device: torch.device) -> torch.dtype:
 def current(device: torch.device) -> AbstractContextManager[None]:
     """Triton launches on the calling thread's current device, which in a new thread is the first."""
     return torch.cuda.device(device) if is_accelerator(device) else nullcontext()
+
+
+@contextmanager
+def own_queue(device: torch.device) -> Iterator[None]:
+    """The calling thread's work goes ahead of other threads', and never waits for theirs to finish."""
+    if not is_accelerator(device):
+        yield
+        return
+    with torch.cuda.stream(_urgent_stream(device)):
+        yield
+
+
+@cache
+def _urgent_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device, priority=-1)
 
 
 def upload(tensor: Tensor, device: torch.device) -> Tensor:

@@ -22,7 +22,7 @@ class Row:
     ground_truth: Any
     extra_info: dict[str, Any]
     prompt_ids: Tensor = field(default_factory=lambda: torch.empty(0, dtype=torch.long))  # set once it is encoded
-    others: Mapping[str, Any] = field(default_factory=dict)  # its remaining columns, such as `negative_prompt`
+    others: Mapping[str, Any] = field(default_factory=dict)  # for diffusion: every column, `negative_prompt` too
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,9 @@
 # checkpoints/flow_grpo/qwen_image_ocr_lora. Arguments are further overrides, and win over those below.
 set -euo pipefail
 
+# One reply that loops up to the default, 4,096 tokens, would hold up the judge's whole batch.
+export GENRM_OCR_MAX_TOKENS="${GENRM_OCR_MAX_TOKENS:-256}"
+
 rows="${WORKSPACE:-$HOME}/data/ocr/qwen_image"
 model=actor_rollout_ref.model actor=actor_rollout_ref.actor rollout=actor_rollout_ref.rollout
 attention=to_q,to_k,to_v,to_out.0,add_q_proj,add_k_proj,add_v_proj,to_add_out

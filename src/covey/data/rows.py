@@ -18,7 +18,6 @@ from covey.types import Row
 logger = logging.getLogger(__name__)
 
 PromptEncoder = Callable[[Sequence[Row]], Iterable[list[int]]]
-_PARSED_COLUMNS = ("data_source", "reward_model", "extra_info")
 
 
 @dataclass(frozen=True)
@@ -27,14 +26,16 @@ class Dataset:
     validation: list[Row]
 
 
-def read_dataset(settings: DataSettings, seed: int) -> Dataset:
+def read_dataset(settings: DataSettings, seed: int, keep_other_columns: bool = False) -> Dataset:
     splits: Sequence[Iterable[Record]]
     if settings.task:
         splits = lookup.generate()
     else:
         splits = _read_files(settings.train_files, "train_files"), _read_files(settings.val_files, "val_files")
     key = "prompt" if settings.task else settings.prompt_key
-    train, validation = ([_parse(place, record, key) for place, record in split] for split in splits)
+    train, validation = (
+        [_parse(place, record, key, keep_other_columns) for place, record in split] for split in splits
+    )
     return Dataset(
         _subset(train, settings.max_train_rows, settings.shuffle, seed),
         _subset(validation, settings.max_val_rows, settings.shuffle_val, seed),
@@ -66,7 +67,7 @@ def _read_files(names: Sequence[str], setting: str) -> Iterator[Record]:
         yield from records
 
 
-def _parse(place: str, record: dict[str, Any], prompt_key: str) -> Row:
+def _parse(place: str, record: dict[str, Any], prompt_key: str, keep_other_columns: bool) -> Row:
     if prompt_key not in record:
         raise UserError(
             f"{place} has no {prompt_key!r}. Its columns are {', '.join(map(repr, record)) or 'none'}. "
@@ -90,7 +91,7 @@ def _parse(place: str, record: dict[str, Any], prompt_key: str) -> Row:
         data_source=str(record.get("data_source") or "default"),
         ground_truth=(record.get("reward_model") or {}).get("ground_truth"),
         extra_info=record.get("extra_info") or {},
-        others={name: value for name, value in record.items() if name not in (prompt_key, *_PARSED_COLUMNS)},
+        others=record if keep_other_columns else {},
     )
 
 

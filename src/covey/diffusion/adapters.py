@@ -3,17 +3,20 @@
 import json
 from pathlib import Path
 
+import diffusers
 import huggingface_hub
 import peft
 import safetensors
 import safetensors.torch
+from huggingface_hub.errors import EntryNotFoundError
 
 from covey.errors import UserError
 from covey.training.lora import PREFIX, Adapter
-from covey.training.pretrained import location
+from covey.training.pretrained import location, quietly
 
 FILE = "pytorch_lora_weights.safetensors"
 _COMPONENT, _CONFIG = "transformer.", "lora_adapter_metadata"
+_PEFT_CONFIG = "adapter_config.json"
 
 
 def write_adapter(adapter: Adapter, folder: Path) -> None:
@@ -24,16 +27,24 @@ def write_adapter(adapter: Adapter, folder: Path) -> None:
     safetensors.torch.save_file(tensors, folder / FILE, {"format": "pt", _CONFIG: json.dumps(config, default=sorted)})
 
 
-def read_adapter(name: str) -> Adapter | None:
-    """From a file, a folder or the Hub. None for a folder in PEFT's own format."""
+def read_adapter(name: str, pipeline_class: str | None = None) -> Adapter | None:
+    """From a file, a folder or the Hub; None if it is in PEFT's own format.
+
+    Given the stock pipeline's name, it also takes the other trainers' layouts that that converts.
+    """
     path = Path(location(name))
-    if (path / "adapter_config.json").exists():
-        return None
     try:
-        file = path / FILE if path.is_dir() else path if path.exists() else huggingface_hub.hf_hub_download(name, FILE)
+        if path.name == "adapter_model.safetensors":
+            raise ValueError("PEFT keeps an adapter's alpha in another file")
+        if (file := _find_file(name, path)) is None:
+            return None
         with safetensors.safe_open(file, "pt") as stored:
             config = json.loads((stored.metadata() or {}).get(_CONFIG, "{}"))
-        tensors = {key.removeprefix(_COMPONENT): value for key, value in safetensors.torch.load_file(file).items()}
+        tensors = safetensors.torch.load_file(file)
+        if pipeline_class:
+            with quietly():
+                tensors = getattr(diffusers, pipeline_class).lora_state_dict(tensors)
+        tensors = {key.removeprefix(_COMPONENT): value for key, value in tensors.items()}
         ranks = {key.partition(".lora_A")[0]: len(value) for key, value in tensors.items() if ".lora_A" in key}
         if not ranks:
             raise ValueError("it has no lora_A tensors")
@@ -45,5 +56,14 @@ def read_adapter(name: str) -> Adapter | None:
     except Exception as error:  # from the Hub's client, the file's format, or PEFT's config
         raise UserError(
             f"Cannot read the adapter {name}: {' '.join(str(error).split())[:300]}. "
-            f"Set lora.adapter to a folder that holds {FILE}, or PEFT's adapter_config.json."
+            f"Set lora.adapter to a folder that holds {FILE}, or PEFT's {_PEFT_CONFIG}."
         ) from None
+
+
+def _find_file(name: str, path: Path) -> Path | None:
+    if path.exists():
+        return None if (path / _PEFT_CONFIG).exists() else path / FILE if path.is_dir() else path
+    try:
+        return Path(huggingface_hub.hf_hub_download(name, FILE))
+    except EntryNotFoundError:  # the repository may be PEFT's
+        return None

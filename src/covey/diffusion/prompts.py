@@ -43,6 +43,7 @@ class Wording:
         self._family, self._recipe = family, recipe
         fallback = recipe.denoising.negative_prompt
         self._fallback = family.default_negative if fallback is None else fallback
+        self._is_guided = max(recipe.denoising.guidance, recipe.val_denoising.guidance or 0) > 1
 
     def tokenize(self, rows: Sequence[Row]) -> Iterator[list[int]]:
         return (self._ids(self._render(row.messages, row)) for row in rows)
@@ -54,16 +55,21 @@ class Wording:
 
     def negative(self, row: Row) -> str | None:
         own = row.others.get("negative_prompt")
-        if own is None and self._fallback is None:
+        if not self._is_guided or (own is None and self._fallback is None):
             return None
         return self._render(as_messages(self._fallback if own is None else own, row.place, "negative_prompt"), row)
 
-    def check_negatives(self, rows: Sequence[Row], split: str) -> None:
-        """For rows that are drawn with guidance."""
-        if without := [row for row in rows if self.negative(row) is None]:
-            logger.warning(
-                f"{len(without):,} of {len(rows):,} {split} rows, the first at {without[0].place}, have no "
-                "negative_prompt, so they get no guidance. To give them one, set denoising.negative_prompt."
+    def check(self, rows: Sequence[Row], split: str, guidance: float) -> None:
+        def warn(some: list[Row], what: str) -> None:
+            logger.warning(f"{len(some):,} of {len(rows):,} {split} rows, the first at {some[0].place}, {what}.")
+
+        doubts = [(row, why) for row in rows if (why := self._family.doubt(self._render(row.messages, row)))]
+        if doubts:
+            warn([row for row, _ in doubts], f"may not reach the model whole. {doubts[0][1]}")
+        if (without := [row for row in rows if self.negative(row) is None]) and guidance > 1:
+            warn(
+                without,
+                "have no negative_prompt, so they get no guidance. To give them one, set denoising.negative_prompt",
             )
 
     def _render(self, messages: Messages, row: Row) -> str:
@@ -96,10 +102,15 @@ class Encoder:
         self, family: Family, pipeline: Pipeline, wording: Wording, max_length: int, device: torch.device
     ) -> None:
         self._family, self._pipeline, self._wording = family, pipeline, wording
+        self._models = [model for name in family.encoders if (model := getattr(pipeline, name))]
         self._max_length, self._device = max_length, device
         self._expected: dict[int, Row] = {}  # by identity, like the next
         self._ready: dict[int, tuple[Row, Prompt]] = {}
         self._negatives: dict[str, Text] = {}
+
+    @property
+    def nbytes(self) -> int:
+        return sum(weight.nbytes for model in self._models for weight in model.parameters())
 
     def expect(self, row: Row) -> None:
         """Any thread may call it."""
@@ -121,8 +132,8 @@ class Encoder:
 
         with ExitStack() as stack:
             stack.enter_context(devices.current(self._device))
-            for encoder in filter(None, (getattr(self._pipeline, name) for name in self._family.encoders)):
-                stack.enter_context(visiting(encoder, self._device))
+            for model in self._models:
+                stack.enter_context(visiting(model, self._device))
             for row in rows:
                 words = self._wording.negative(row)
                 if words is not None and words not in self._negatives:

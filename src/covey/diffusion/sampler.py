@@ -5,6 +5,7 @@ never mixes prompts, so no text is ever padded or masked.
 """
 
 import asyncio
+import contextvars
 import threading
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 from typing import Any, NamedTuple
@@ -62,8 +63,9 @@ class DiffusionSampler:
         self._encoder.expect(draw.row)
         await asyncio.sleep(0)  # the step's other draws now arrive, and one visit of the encoder serves them all
         cancelled = threading.Event()
+        in_context = contextvars.copy_context().run  # the compiler's settings live there
         try:
-            return await asyncio.get_running_loop().run_in_executor(self._thread, self._sample, draw, cancelled)
+            return await asyncio.wrap_future(self._thread.submit(in_context, self._sample, draw, cancelled))
         finally:
             cancelled.set()
 

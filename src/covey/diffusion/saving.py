@@ -58,7 +58,7 @@ def export_checkpoint(checkpoint: Checkpoint, folder: Path, merge: bool, dtype: 
 
     source = Source(checkpoint.recipe["model"]["path"])
     # A 20B model takes 82 GB in fp32, which is spared where the result is to be bf16 anyway.
-    transformer = source.load_transformer(torch.bfloat16 if dtype == torch.bfloat16 else torch.float32)
+    transformer = source.load_model("transformer", torch.bfloat16 if dtype == torch.bfloat16 else torch.float32)
     if fingerprint(transformer.parameters()) != checkpoint.roles["actor"]["origin"].partition("+")[0]:
         raise UserError(f"{source.path} no longer holds the pipeline that this run started from. Put it back.")
     if adapter:

@@ -1,6 +1,7 @@
 """A Diffusers pipeline's files, in a folder or on the Hub."""
 
 import importlib
+import inspect
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -44,25 +45,31 @@ class Source:
         with self._loading():
             return self._class_of(component).from_pretrained(location(self.path), subfolder=component)
 
-    def load_transformer(self, dtype: torch.dtype) -> Transformer:
+    def load_model(self, component: str, dtype: torch.dtype) -> Any:
+        """On the host. Left to themselves, the libraries would fill a gap in the weights with random ones."""
         with self._loading():
-            model, report = self._class_of("transformer").from_pretrained(
-                location(self.path), subfolder="transformer", dtype=dtype, output_loading_info=True
+            model, report = self._class_of(component).from_pretrained(
+                location(self.path), subfolder=component, dtype=dtype, output_loading_info=True
             )
         if missing := sorted(report["missing_keys"]):
             raise UserError(
-                f"The transformer in {self.path} has no weights for {missing[0]} ({len(missing)} tensors in all). "
+                f"The {component} in {self.path} has no weights for {missing[0]} ({len(missing)} tensors in all). "
                 "Download it again, or set model.path to a whole pipeline."
             )
         return model
 
-    def load_pipeline(self, dtypes: Mapping[str, torch.dtype], transformer: Transformer) -> Pipeline:
-        """On the host, around this transformer. `dtypes` is by component, with a `default`."""
-        absent = {name: None for name, entry in self.index.items() if isinstance(entry, list) and not all(entry)}
+    def load_pipeline(self, models: Mapping[str, Any]) -> Pipeline:
+        """The stock pipeline around these models. `from_pretrained` would pass over Wan's, and load another."""
+
+        def argument(name: str) -> Any:
+            if not isinstance(self.index[name], list):  # a setting
+                return self.index[name]
+            return self.load(name) if self.has(name) else None
+
         with self._loading():
-            return diffusers.DiffusionPipeline.from_pretrained(
-                location(self.path), transformer=transformer, dtype=dict(dtypes), **absent
-            )
+            kind = getattr(diffusers, self.index["_class_name"])
+            rest = (inspect.signature(kind).parameters.keys() & self.index.keys()) - models.keys()
+            return kind(**models, **{name: argument(name) for name in rest})
 
     def _class_of(self, component: str) -> Any:
         library, name = self.index[component] if self.has(component) else ("", "")

@@ -19,6 +19,7 @@ from typing import Any
 
 import torch
 
+from covey import devices
 from covey.judge.model import Job, Judge
 from covey.judge.protocol import Chat, Completion, RequestError, parse
 from covey.recipe.diffusion import JudgeSettings
@@ -101,8 +102,9 @@ class JudgeServer:
         if not (jobs := [job for job in batch if not job.over.is_set()]):
             return
         try:
-            self._arrive()
-            self.judge.answer(jobs)
+            with devices.own_queue(self._device):  # or each token would wait behind the sampler's queued work
+                self._arrive()
+                self.judge.answer(jobs)
         except RequestError as error:
             problem = RequestError(str(error), error.status)  # without the traceback, which holds device memory
         except Exception as error:  # whatever it is, the client is told

@@ -71,7 +71,9 @@ class DenoisingSettings(Section):
     """A group's images start from one latent, as in DanceGRPO."""
 
     @model_validator(mode="after")
-    def _window_fits(self) -> Self:
+    def _noisy_steps_make_sense(self) -> Self:
+        if self.sde == "cps" and self.noise_level >= 2:
+            raise ValueError("with denoising.sde=cps, the noise is greatest at denoising.noise_level=1; lower it")
         low, high = self.window_range
         if self.window and low + self.window > high:
             raise ValueError(f"denoising.window_range [{low}, {high}] has no room for denoising.window={self.window}")

@@ -153,6 +153,8 @@ def _unused_for_diffusion(recipe: Recipe) -> Unused:
         unread += changed("denoising", ["noise_level"]) + noisy
     yield unread, f"the method is {settings.method}"
 
+    if recipe.reward.parts:
+        yield changed("reward", ["options"]), "each of reward.parts has its own"
     if settings.offline:
         sampled = changed("data", ["val_files"]) + changed("sampling", ["n"]) + changed("reward", ["function", "parts"])
         yield sampled + changed("judge") + changed("val_denoising"), "diffusion.offline samples and scores nothing"

@@ -495,6 +495,8 @@ class Recipe(Section):
         diffusion, denoising = self.diffusion, self.denoising
         if self.reward.parts and (self.reward.function or not self.is_diffusion):
             raise ValueError("reward.parts is for diffusion runs, in place of reward.function; set only one of them")
+        if self.reward.parts and not any(part.weight for part in self.reward.parts.values()):
+            raise ValueError("every one of reward.parts has a weight of 0, so there is nothing to learn from")
         if diffusion.offline and diffusion.method != "dpo":
             raise ValueError("diffusion.offline needs diffusion.method=dpo")
         if not self.is_diffusion:

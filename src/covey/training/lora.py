@@ -56,6 +56,8 @@ def add_adapter(model: Any, settings: LoraSettings, seed: int, stored: Adapter |
         tensors = stored.tensors if stored else _read_weights(settings.adapter)
         _fill(_by_stored_name(model, masters), tensors, settings.adapter)
         load_into(trained_parameters(model), masters.items())
+    elif isinstance(settings.targets, list) and (idle := [t for t in settings.targets if not _is_adapted(t, masters)]):
+        logger.warning(f"lora.targets has {', '.join(idle)}, but no such layer of this model was adapted.")
     if not model.peft_config["default"].target_parameters:
         if _has_experts(model) and settings.targets == "all-linear" and not settings.adapter:
             logger.warning("The adapter leaves out this model's experts, whose fused weights are not linear layers.")
@@ -90,6 +92,10 @@ def save(model: Any, masters: Mapping[str, Tensor], base: str, folder: Path) -> 
 
 def adapter_of(model: Any, masters: Mapping[str, Tensor]) -> Adapter:
     return Adapter(model.peft_config["default"], _by_stored_name(model, masters))
+
+
+def _is_adapted(target: str, masters: Mapping[str, Tensor]) -> bool:
+    return any(f".{target}." in f".{name}" for name in masters)
 
 
 def _is_language_model(model: nn.Module) -> bool:

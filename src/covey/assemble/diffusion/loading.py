@@ -32,15 +32,14 @@ class Loaded:
 def load(preparation: Preparation, device: torch.device, dtype: torch.dtype) -> Loaded:
     recipe, family = preparation.recipe, preparation.family
     _check_memory(preparation, device, dtype)
-    transformer = family.source.load_transformer(dtype)
-    dtypes = {"default": dtype, **dict.fromkeys(family.kept_in_float32, torch.float32)}
-    pipeline = family.source.load_pipeline(dtypes, transformer)
-    origin = fingerprint(transformer.to(device).parameters())
+    pipeline = family.load(dtype)
+    transformer = pipeline.transformer.to(device)
+    origin = fingerprint(transformer.parameters())
     if recipe.lora.enabled:
         masters = lora.add_adapter(transformer, recipe.lora, derive_key(recipe.seed, "adapter"), preparation.adapter)
         origin += f"+{fingerprint(masters.values())}" if recipe.lora.adapter else ""
     else:  # loading may have rounded them
-        exact = transformer if dtype == torch.float32 else family.source.load_transformer(torch.float32)
+        exact = transformer if dtype == torch.float32 else family.source.load_model("transformer", torch.float32)
         masters = {name: weight.detach().to(device) for name, weight in exact.named_parameters()}
     masters = kept_masters(trained_parameters(transformer), masters, dtype, recipe.optimizer)
     family.specialize(transformer, _every_sigma(preparation))

@@ -12,10 +12,10 @@ from torch import Tensor
 
 from covey import devices, extras
 from covey.data.order import Plan
-from covey.data.rows import Dataset, encode_dataset, read_dataset
+from covey.data.rows import encode_dataset, read_dataset
 from covey.diffusion.adapters import read_adapter
 from covey.diffusion.families import Family, family_of
-from covey.diffusion.pairs import Pairs, scores_of
+from covey.diffusion.pairs import Pairs
 from covey.diffusion.prompts import Wording
 from covey.diffusion.samples import DiffusionSample
 from covey.diffusion.source import Source
@@ -23,7 +23,7 @@ from covey.errors import UserError
 from covey.judge.server import JudgeServer
 from covey.recipe import Recipe
 from covey.recipe.notices import diffusion_notices
-from covey.rewards.images.scorer import ImageScorer, check_rows
+from covey.rewards.images.scorer import ImageScorer, check_rows, may_ask_judge
 from covey.run.console import excerpt
 from covey.training import lora, memory
 from covey.types import Failure
@@ -51,9 +51,8 @@ class Preparation:
         weights = list(self.family.skeleton.parameters())
         total, trained = sum(w.numel() for w in weights), sum(w.numel() for w in weights if w.requires_grad)
         old_policy = trained * (4 + dtype.itemsize) if self.recipe.diffusion.method == "nft" else 0
-        return (
-            memory.resident_bytes(memory.Footprint(total, 0, 0, total - trained), None, self.recipe, dtype) + old_policy
-        )
+        footprint = memory.Footprint(total, bytes_per_token=0, bytes_per_recomputed_token=0, num_frozen=total - trained)
+        return memory.resident_bytes(footprint, None, self.recipe, dtype) + old_policy
 
     def report(self) -> None:
         """What `covey check` shows."""
@@ -78,7 +77,8 @@ class Preparation:
 def prepare(recipe: Recipe, reward: Callable[..., Any] | None = None) -> Iterator[Preparation]:
     """The quickest checks come first."""
     offline = recipe.diffusion.offline
-    dataset = read_dataset(recipe.data.model_copy(update={"val_files": []}) if offline else recipe.data, recipe.seed)
+    files = recipe.data.model_copy(update={"val_files": []}) if offline else recipe.data
+    dataset = read_dataset(files, recipe.seed, keep_other_columns=True)
     if not offline:
         check_rows([*dataset.train, *dataset.validation], recipe.reward, recipe.judge, reward is not None)
     family = family_of(Source(recipe.model.path))
@@ -87,12 +87,13 @@ def prepare(recipe: Recipe, reward: Callable[..., Any] | None = None) -> Iterato
         family.latent_shape(recipe.denoising)
         if family.is_video:
             extras.require("imageio_ffmpeg", "video", "Saving a run's videos")
-    adapter = read_adapter(recipe.lora.adapter) if recipe.lora.adapter else None
+    adapter = read_adapter(recipe.lora.adapter, family.pipeline_class) if recipe.lora.adapter else None
     if recipe.lora.enabled:
         lora.attach(family.skeleton, recipe.lora, adapter)
     wording = Wording(family, recipe)
     dataset = encode_dataset(dataset, wording.tokenize, recipe.data)
-    plan = Plan(recipe, dataset.train, dataset.validation)
+    in_pairs = recipe.model_copy(update={"sampling": recipe.sampling.model_copy(update={"n": 2})})
+    plan = Plan(in_pairs if offline else recipe, dataset.train, dataset.validation)
 
     with ExitStack() as stack:
         # For the whole run, and not around each pass: the switch is the process's, and the judge has its own thread.
@@ -101,12 +102,13 @@ def prepare(recipe: Recipe, reward: Callable[..., Any] | None = None) -> Iterato
         judge, address = None, recipe.judge
         if offline:
             scorer = Pairs(family)
-            scorer.read(dataset.train[0])  # reading them all would take as long as an epoch
-            for row in dataset.train:
-                scores_of(row)
+            scorer.check(dataset.train)
         else:
-            _check_negatives(recipe, wording, dataset)
-            if recipe.judge.is_served:
+            wording.check(dataset.train, "training", recipe.denoising.guidance)
+            wording.check(dataset.validation, "validation", recipe.val_denoising.over(recipe.denoising).guidance)
+            if (address.model or address.url) and not (reward or may_ask_judge(recipe.reward)):
+                logger.warning("The judge's settings have no effect, because no reward asks it.")
+            elif recipe.judge.is_served:
                 judge = stack.enter_context(closing(JudgeServer(recipe.judge, recipe.model.trust_remote_code)))
                 address = recipe.judge.model_copy(update={"url": judge.url})
             scorer = stack.enter_context(closing(ImageScorer(recipe.reward, address, _pixels, reward)))
@@ -114,13 +116,6 @@ def prepare(recipe: Recipe, reward: Callable[..., Any] | None = None) -> Iterato
         for notice in diffusion_notices(recipe):
             logger.warning(notice)
         yield Preparation(recipe, family, wording, plan, scorer, judge, adapter)
-
-
-def _check_negatives(recipe: Recipe, wording: Wording, dataset: Dataset) -> None:
-    if recipe.denoising.guidance > 1:
-        wording.check_negatives(dataset.train, "training")
-    if recipe.val_denoising.over(recipe.denoising).guidance > 1:
-        wording.check_negatives(dataset.validation, "validation")
 
 
 def _pixels(sample: DiffusionSample) -> Tensor:

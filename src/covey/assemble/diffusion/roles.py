@@ -1,7 +1,9 @@
 """A loaded pipeline -> the roles that the loop calls."""
 
 import logging
+from collections.abc import Mapping
 from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,13 +22,14 @@ from covey.diffusion.nft import Nft
 from covey.diffusion.pairs import Pairs
 from covey.diffusion.policy import Objective, Policy
 from covey.diffusion.policy_gradient import PolicyGradient
-from covey.diffusion.prompts import Encoder, Prompt
+from covey.diffusion.prompts import PROMPTS_PER_VISIT, Encoder, Prompt
 from covey.diffusion.replay import Reference, Replay
 from covey.diffusion.sampler import DiffusionSampler, schedule_of
 from covey.diffusion.samples import DiffusionSample
 from covey.errors import UserError
 from covey.judge.server import JudgeServer
-from covey.protocols import Annotator, Roles, Sampler
+from covey.protocols import Annotator, Roles
+from covey.recipe import Recipe
 from covey.training import memory
 from covey.training.layers import compile_layers, recompute_layers
 from covey.training.optimizer import Optimizer
@@ -36,6 +39,15 @@ from covey.types import Column
 logger = logging.getLogger(__name__)
 
 TRIAL_SIDE = 8  # of the latent that an attention backend is tried on
+
+_Annotators = list[tuple[str, Annotator[DiffusionSample]]]
+
+
+class _Denoisers(NamedTuple):
+    trainer: Denoiser
+    sampler: Denoiser  # on the trainer's own storage
+    old: Denoiser | None  # DiffusionNFT's
+    reference: Denoiser | None
 
 
 def build_roles(preparation: Preparation) -> Roles[DiffusionSample]:
@@ -50,57 +62,68 @@ def build_roles(preparation: Preparation) -> Roles[DiffusionSample]:
     where = f"{devices.describe(device)}, in {str(dtype)[6:]}, with {attention} attention"
     logger.info(f"Training {recipe.model.path} by {recipe.diffusion.method} on {where}.")
 
-    drawer = Denoiser(family, twin(loaded.transformer), dtype)  # on the trainer's own storage
-    old = Denoiser(family, frozen_copy(loaded.transformer), dtype) if recipe.diffusion.method == "nft" else None
-    reference = _reference(preparation, trainer) if recipe.has_reference else None
     optimizer = Optimizer(trained_parameters(loaded.transformer), loaded.masters, recipe.optimizer)
-    if recipe.system.compile and devices.runs_triton(device):
-        logger.info("Compiling.")
-        for denoiser in filter(None, (trainer, drawer, old, reference)):
-            # The first block's inputs are views that need no gradient, so it would be compiled again, for 1 in 60.
-            compile_layers(family.blocks(denoiser.transformer)[1:])
+    denoisers = _denoisers(preparation, trainer)
     vae = loaded.pipeline.vae.to(device)
     if preparation.judge:
-        _start_judge(preparation.judge, device, dtype)
+        _start_judge(preparation, preparation.judge, encoder, device, dtype)
 
     # Everything that stays on the device is there now, but for NFT's exact old weights.
-    reserved = sum(4 * master.numel() for master in loaded.masters.values()) if old else 0
-    passes = _plan_passes(preparation, drawer, latent, prompt, devices.free_memory(device) - reserved)
+    reserved = sum(4 * master.numel() for master in loaded.masters.values()) if denoisers.old else 0
+    passes = _plan_passes(preparation, denoisers.sampler, latent, prompt, devices.free_memory(device) - reserved)
     recompute_layers(loaded.transformer, family.blocks(loaded.transformer)[: passes.num_recomputed])
     draws_for_dpo = recipe.diffusion.method == "dpo" and not recipe.diffusion.offline  # whose passes hold one pair
-    default_size = _busy_batch_size(preparation) if draws_for_dpo else passes.batch_size
-    sampler_size = recipe.system.sampler_images or default_size
+    sampler_size = recipe.system.sampler_images or (
+        _busy_batch_size(preparation) if draws_for_dpo else passes.batch_size
+    )
 
-    annotators: list[tuple[str, Annotator[DiffusionSample]]] = []
-    objective: Objective
-    if old:
-        objective = Nft(recipe, trainer, old, reference, loaded.masters, passes.batch_size)
-    elif recipe.diffusion.method == "dpo":
-        assert reference
-        objective = Dpo(recipe, trainer, reference)
-    else:
-        replay = Replay(
-            trainer, schedule_of(family, recipe.denoising, device), recipe.denoising.guidance, passes.batch_size
-        )
-        objective = PolicyGradient(recipe, replay, sampler_size)
-        if reference:
-            annotators.append(("ref", Reference(replace(replay, denoiser=reference))))
-        if (recipe.correction.weights or recipe.correction.reject) and not recipe.correction.bypass:
-            annotators += [("old_log_prob", objective), ("adv", Correction(recipe.correction, Column.OLD_LOGPROB))]
+    objective, annotators = _objective(recipe, denoisers, loaded.masters, passes.batch_size, sampler_size)
     annotators.append(("adv", Advantages(recipe.algorithm.normalize_by_std, recipe.diffusion.global_std)))
-
     num_steps = preparation.plan.scheduled_steps
     policy = Policy(
         objective, optimizer, lambda step: learning_rate(recipe.optimizer, step - 1, num_steps), loaded.files
     )
-    sampler: Sampler[DiffusionSample]
     if isinstance(preparation.scorer, Pairs):
-        sampler = preparation.scorer
-    else:
-        sampler = DiffusionSampler(recipe, drawer, vae, preparation.wording, encoder, sampler_size, old)
-    return Roles(
-        sampler, preparation.scorer, annotators, policy, visitors=[preparation.judge] if preparation.judge else []
+        return Roles(preparation.scorer, preparation.scorer, annotators, policy)
+    sampler = DiffusionSampler(
+        recipe, denoisers.sampler, vae, preparation.wording, encoder, sampler_size, denoisers.old
     )
+    return Roles(sampler, preparation.scorer, annotators, policy, visitors=[*filter(None, [preparation.judge])])
+
+
+def _denoisers(preparation: Preparation, trainer: Denoiser) -> _Denoisers:
+    recipe, family, transformer = preparation.recipe, trainer.family, trainer.transformer
+    denoisers = _Denoisers(
+        trainer,
+        Denoiser(family, twin(transformer), trainer.dtype),
+        Denoiser(family, frozen_copy(transformer), trainer.dtype) if recipe.diffusion.method == "nft" else None,
+        _reference(preparation, trainer) if recipe.has_reference else None,
+    )
+    if recipe.system.compile and devices.runs_triton(trainer.device):
+        logger.info("Compiling.")
+        for denoiser in filter(None, denoisers):
+            # The first block's inputs are views that need no gradient, so it would be compiled again, for 1 in 60.
+            compile_layers(family.blocks(denoiser.transformer)[1:])
+    return denoisers
+
+
+def _objective(
+    recipe: Recipe, denoisers: _Denoisers, masters: Mapping[str, Tensor], batch_size: int, sampler_size: int
+) -> tuple[Objective, _Annotators]:
+    """And the annotators that it needs, besides the advantages."""
+    trainer, _, old, reference = denoisers
+    if old:
+        return Nft(recipe, trainer, old, reference, masters, batch_size), []
+    if recipe.diffusion.method == "dpo":
+        assert reference
+        return Dpo(recipe, trainer, reference), []
+    schedule = schedule_of(trainer.family, recipe.denoising, trainer.device)
+    replay = Replay(trainer, schedule, recipe.denoising.guidance, batch_size)
+    objective = PolicyGradient(recipe, replay, sampler_size)
+    annotators: _Annotators = [("ref", Reference(replace(replay, denoiser=reference)))] if reference else []
+    if (recipe.correction.weights or recipe.correction.reject) and not recipe.correction.bypass:
+        annotators += [("old_log_prob", objective), ("adv", Correction(recipe.correction, Column.OLD_LOGPROB))]
+    return objective, annotators
 
 
 def _example(preparation: Preparation, encoder: Encoder, denoiser: Denoiser) -> tuple[Tensor, Prompt]:
@@ -137,12 +160,19 @@ def _reference(preparation: Preparation, trainer: Denoiser) -> Denoiser:
     return Denoiser(trainer.family, frozen_copy(trainer.transformer, without_adapter=is_bare), trainer.dtype)
 
 
-def _start_judge(judge: JudgeServer, device: torch.device, dtype: torch.dtype) -> None:
+def _start_judge(
+    preparation: Preparation, judge: JudgeServer, encoder: Encoder, device: torch.device, dtype: torch.dtype
+) -> None:
     judge.load(device, dtype)
-    if devices.is_accelerator(device) and judge.nbytes + memory.WORKSPACE_BYTES > (free := devices.free_memory(device)):
+    train, num_validated = preparation.recipe.train, len(preparation.plan.validation_rows)
+    # The encoder has left before the first picture is scored, but comes back for any further prompts.
+    they_meet = train.filter_by or max(train.prompts_per_step, num_validated) > PROMPTS_PER_VISIT
+    needed = judge.nbytes + (encoder.nbytes if they_meet else 0) + memory.WORKSPACE_BYTES
+    if devices.is_accelerator(device) and needed > (free := devices.free_memory(device)):
         raise UserError(
-            f"The judge needs {judge.nbytes / memory.GIB:.1f} GiB, but only {free / memory.GIB:.1f} GiB is free beside "
-            "the transformer. Use a smaller judge.model, or serve it elsewhere and set judge.url."
+            f"The judge{' and the text encoder need' if they_meet else ' needs'} {needed / memory.GIB:.1f} GiB, but "
+            f"only {free / memory.GIB:.1f} GiB is free beside the transformer. Use a smaller judge.model, or serve it "
+            "elsewhere and set judge.url."
         )
 
 

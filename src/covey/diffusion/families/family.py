@@ -34,17 +34,29 @@ class Family(ABC):
     default_negative: ClassVar[str | None] = ""  # None if, without a negative prompt, there is no guidance
     guides_dpo: ClassVar[bool] = True
     is_video: ClassVar[bool] = False
+    sees_padding: ClassVar[bool] = True  # whether it was trained to attend to its text's padding
 
     tokenizer: Any  # the one whose tokens data.max_prompt_length counts
+    pixels_per_latent: int  # along a side
     scheduler: Any  # a FlowMatchEulerDiscreteScheduler as it was built, whose `sigmas` are pre-training's table
 
     def __init__(self, source: Source) -> None:
         self.source = source
         self.skeleton = source.skeleton("transformer")
 
+    def load(self, dtype: torch.dtype) -> Pipeline:
+        """On the host."""
+        names = ["transformer", "vae", *filter(self.source.has, self.encoders)]
+        dtypes = {name: torch.float32 if name in self.kept_in_float32 else dtype for name in names}
+        return self.source.load_pipeline({name: self.source.load_model(name, dtypes[name]) for name in names})
+
     def render(self, messages: Messages) -> str:
         """The text that the encoders read."""
         return "\n".join(message["content"] for message in messages if message["role"] == "user")
+
+    def doubt(self, prompt: str) -> str | None:
+        """Why this rendered prompt may not reach the model whole, if so."""
+        return None
 
     @abstractmethod
     def latent_shape(self, settings: DenoisingSettings) -> tuple[int, ...]:

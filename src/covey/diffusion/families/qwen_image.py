@@ -26,11 +26,12 @@ class QwenImage(Family):
     pipeline_class = "QwenImagePipeline"
     default_negative = None
     guides_dpo = False
+    sees_padding = False
 
     def __init__(self, source: Source) -> None:
         super().__init__(source)
         self.tokenizer, self.scheduler = source.load("tokenizer"), source.load("scheduler")
-        self._pixels_per_latent = 2 ** len(source.skeleton("vae").temperal_downsample)
+        self.pixels_per_latent = 2 ** len(source.skeleton("vae").temperal_downsample)
         config = self.skeleton.config
         if config.guidance_embeds or config.zero_cond_t or config.use_additional_t_cond:
             raise UserError(f"{source.path} is a distilled, editing or layered Qwen-Image, which covey cannot train.")
@@ -42,8 +43,16 @@ class QwenImage(Family):
         turns = "".join(f"<|im_start|>{message['role']}\n{message['content']}<|im_end|>\n" for message in messages)
         return f"{turns}<|im_start|>assistant\n"
 
+    def doubt(self, prompt: str) -> str | None:
+        if prompt.startswith(f"<|im_start|>system\n{SYSTEM_PROMPT}<|im_end|>"):
+            return None
+        return (
+            f"Qwen-Image drops the first {NUM_TEMPLATE_TOKENS} tokens as its own system message, so with another it "
+            "may drop the user's first words. Remove the rows' system message, and model.chat_template"
+        )
+
     def latent_shape(self, settings: DenoisingSettings) -> tuple[int, ...]:
-        scale = self._pixels_per_latent
+        scale = self.pixels_per_latent
         check_size(settings, multiple=2 * scale)
         return self.skeleton.config.in_channels // 4, settings.height // scale, settings.width // scale
 
@@ -52,11 +61,13 @@ class QwenImage(Family):
         return height * width // 4
 
     def sigmas(self, settings: DenoisingSettings) -> Tensor:
+        if settings.steps == 1:  # the scheduler would divide 0 by 0, stretching it to its last sigma
+            return torch.tensor([1.0, 0.0])
         scheduler = copy.deepcopy(self.scheduler)
         line = ("base_image_seq_len", "max_image_seq_len", "base_shift", "max_shift")
         shift = calculate_shift(self.num_tokens(settings), *(scheduler.config[name] for name in line))
         scheduler.set_timesteps(sigmas=np.linspace(1, 1 / settings.steps, settings.steps), mu=shift)
-        return scheduler.sigmas.nan_to_num(1)  # stretching a single step to its end divides 0 by 0
+        return scheduler.sigmas
 
     def encode(self, pipeline: Pipeline, prompt: str, max_length: int, device: torch.device) -> Text:
         ids = self.tokenizer(prompt, return_tensors="pt").input_ids

@@ -22,7 +22,7 @@ class StableDiffusion3(Family):
     def __init__(self, source: Source) -> None:
         super().__init__(source)
         self.tokenizer, self.scheduler = source.load("tokenizer"), source.load("scheduler")
-        self._pixels_per_latent = 2 ** (len(source.skeleton("vae").config.block_out_channels) - 1)
+        self.pixels_per_latent = 2 ** (len(source.skeleton("vae").config.block_out_channels) - 1)
         if not isinstance(self.scheduler, diffusers.FlowMatchEulerDiscreteScheduler):
             raise UserError(
                 f"{source.path} has a {type(self.scheduler).__name__}, but covey takes Euler steps. "
@@ -30,7 +30,7 @@ class StableDiffusion3(Family):
             )
 
     def latent_shape(self, settings: DenoisingSettings) -> tuple[int, ...]:
-        config, scale = self.skeleton.config, self._pixels_per_latent
+        config, scale = self.skeleton.config, self.pixels_per_latent
         check_size(settings, multiple=config.patch_size * scale)
         longest = (config.pos_embed_max_size or 0) * config.patch_size * scale
         if 0 < longest < max(settings.height, settings.width):

@@ -33,10 +33,10 @@ class Wan(Family):
         super().__init__(source)
         self.tokenizer, self.scheduler = source.load("tokenizer"), _euler_scheduler(source)
         vae = source.skeleton("vae").config
-        self._frames_per_latent, self._pixels_per_latent = vae.scale_factor_temporal, vae.scale_factor_spatial
+        self._frames_per_latent, self.pixels_per_latent = vae.scale_factor_temporal, vae.scale_factor_spatial
 
     def latent_shape(self, settings: DenoisingSettings) -> tuple[int, ...]:
-        config, scale = self.skeleton.config, self._pixels_per_latent
+        config, scale = self.skeleton.config, self.pixels_per_latent
         check_size(settings, multiple=math.lcm(*config.patch_size[1:]) * scale, is_video=True)
         frames = _latent_frames(settings.frames, self._frames_per_latent)
         return config.in_channels, frames, settings.height // scale, settings.width // scale

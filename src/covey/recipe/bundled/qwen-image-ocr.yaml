@@ -24,6 +24,7 @@ denoising:
   window: 2
 reward:
   function: ocr_judge
+  options: {max_tokens: 256} # or one reply that loops would hold up its whole batch
   timeout: 600 # calls wait in the judge's queue
 judge:
   model: Qwen/Qwen3-VL-8B-Instruct

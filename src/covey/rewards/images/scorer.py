@@ -108,6 +108,12 @@ def _user_text(row: Row) -> str:
     return str(content or "")
 
 
+def may_ask_judge(settings: RewardSettings) -> bool:
+    """A user's own function may."""
+    functions = [part.function for part in settings.parts.values()] or [str(settings.function)]
+    return any(function in ASK_THE_JUDGE or function not in BUILT_IN for function in functions)
+
+
 def check_rows(rows: Iterable[Row], settings: RewardSettings, judge: JudgeSettings, has_function: bool) -> None:
     """Stop unless these rewards can score these rows."""
     for package in ("PIL", "httpx", "rapidfuzz"):
