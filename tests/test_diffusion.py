@@ -5,6 +5,7 @@ import json
 import logging
 import shutil
 from dataclasses import replace
+from pathlib import Path
 
 import diffusers
 import pyarrow
@@ -139,6 +140,18 @@ def test_a_stock_pipeline_loads_what_was_trained(tmp_path, family, adapter):
         else:
             pipeline = stock_pipeline(folder)
         torch.testing.assert_close(denoiser.family.velocity(pipeline.transformer, *inputs), expected, atol=1e-5, rtol=0)
+
+
+def test_a_run_saved_in_format_1_still_resumes_and_exports(tmp_path, monkeypatch):
+    """`stored/format-1-diffusion` was written by the release that brought diffusion in. Never write it again."""
+    shutil.copytree(Path(__file__).with_name("stored") / "format-1-diffusion", tmp_path, dirs_exist_ok=True)
+    monkeypatch.chdir(tmp_path)
+    export(tmp_path / "run", tmp_path / "merged", "merged")
+    assert isinstance(stock_pipeline(tmp_path / "merged"), diffusers.QwenImagePipeline)
+    expected, found = logged(tmp_path / "run")[1], logged(covey.train("run/recipe.yaml"))[1]
+    for name in ("actor/grad_norm", "actor/old_deviate", "actor/total_loss", "critic/score/mean"):
+        assert found[name] == pytest.approx(expected[name], rel=1e-2)
+    assert found["timing_s/step"] != expected["timing_s/step"]
 
 
 def test_an_export_is_rounded_when_asked_and_refuses_a_changed_base(recipe, tmp_path):

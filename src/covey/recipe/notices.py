@@ -132,9 +132,8 @@ def _unused_for_text(recipe: Recipe, has_own_reward: bool, arguments: Collection
 def _unused_for_diffusion(recipe: Recipe) -> Unused:
     changed, settings, denoising = partial(_changed, recipe), recipe.diffusion, recipe.denoising
     for_text = [key for entry in _ONLY_FOR_TEXT.items() for key in changed(*entry)]
-    for_text += changed("algorithm", but=["normalize_by_std", "kl_coef"]) + changed(
-        "critic", but=["enabled", "warmup_steps"]
-    )
+    for_text += changed("algorithm", but=["normalize_by_std", "kl_coef"])
+    for_text += changed("critic", but=["enabled", "warmup_steps"])
     yield for_text, "this is a diffusion run"
 
     read = {

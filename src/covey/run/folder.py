@@ -141,15 +141,14 @@ class RunFolder:
 
     def _rewind(self, step: int) -> History:
         self.shelf.point(LATEST, step)
-        dumps = [path for kind in _DUMPS for path in self.path.glob(f"{kind}/*")]
-        dumps = [path for path in dumps if path.suffix == ".jsonl" or path.is_dir()]  # a step's lines, and its files
+        dumps = [path for kind in _DUMPS for path in self.path.glob(f"{kind}/*.jsonl")]
         dumps = [path for path in dumps if path.stem.isdecimal() and int(path.stem) > step]
+        attachments = [path.with_suffix("") for path in dumps]
         if later := [self.shelf.path(other).name for other in self.shelf.steps() if other > step]:
-            names = [str(path.relative_to(self.path)) for path in dumps]
+            names = [str(path.relative_to(self.path)) for path in (*dumps, *attachments)]
             self._set_aside([*names, *_MODELS, *later], copied=["metrics.jsonl"])
-        for path in dumps:
-            if path.is_dir():
-                shutil.rmtree(path)
+        for path, its_files in zip(dumps, attachments, strict=True):
+            shutil.rmtree(its_files, ignore_errors=True)
             path.unlink(missing_ok=True)
         history = {logged: values for logged, values in _read_metrics(self._metrics_path) if logged <= step}
         self.rewrite_metrics(history)
