@@ -349,7 +349,7 @@ def arguments_of(script, tmp_path, *extra):
 def test_a_script_equals_the_guides_command(real, tmp_path, name):
     ours = compat.translate(MAIN, arguments_of(SCRIPTS[name], tmp_path, "data.seed=1"))
     theirs = compat.translate(MAIN, [*real[name]["args"], "data.seed=1"])
-    assert ours.as_yaml().replace(f"{tmp_path}/my work, too/", "") == theirs.as_yaml()
+    assert ours.recipe.model_dump_json().replace(f"{tmp_path}/my work, too/", "") == theirs.recipe.model_dump_json()
 
 
 def test_the_bundled_recipe_equals_the_script_but_for_its_folders(tmp_path):
