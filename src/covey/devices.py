@@ -77,6 +77,32 @@ def upload(tensor: Tensor, device: torch.device) -> Tensor:
     return tensor.pin_memory().to(device, non_blocking=True) if is_accelerator(device) else tensor
 
 
+def download(tensor: Tensor) -> Callable[[], Tensor]:
+    """Start a copy to the host. The function waits for that, but not for work that is queued later, and returns it."""
+    if not is_accelerator(tensor.device):
+        return lambda: tensor
+    copy, done = tensor.to("cpu", non_blocking=True), torch.cuda.Event()
+    done.record()
+
+    def wait() -> Tensor:
+        done.synchronize()
+        return copy
+
+    return wait
+
+
+@cache
+def num_processors(device: torch.device) -> int:
+    """How many programs of a kernel it takes to give the whole device work."""
+    return torch.cuda.get_device_properties(device).multi_processor_count if is_accelerator(device) else 4
+
+
+@cache
+def is_hopper_class(device: torch.device) -> bool:
+    """Such a card has over 200 KB of shared memory, and can start a kernel while the one before it is finishing."""
+    return device.type == "cuda" and not torch.version.hip and torch.cuda.get_device_capability(device)[0] in (9, 10)
+
+
 def free_memory(device: torch.device) -> int:
     """Bytes that new tensors can take."""
     if not is_accelerator(device):
@@ -148,12 +174,18 @@ class Recorder:
     """Records functions as CUDA graphs that share their working memory, so only one may run at a time."""
 
     def __init__(self) -> None:
-        self._pool = torch.cuda.graph_pool_handle()
+        self._pool, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
 
     def record(self, step: Callable[[], None]) -> Callable[[], None]:
         """A replay of `step`. Every tensor that it touches must stay at its address."""
         step()  # compiling and tuning cannot be recorded, so get them done
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, pool=self._pool):
-            step()
+        torch.cuda.synchronize()
+        # `torch.cuda.graph` would also empty the allocator's cache each time, which takes longer than recording.
+        with torch.cuda.stream(self._stream):
+            graph.capture_begin(self._pool)
+            try:
+                step()
+            finally:
+                graph.capture_end()
         return graph.replay

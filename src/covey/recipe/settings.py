@@ -431,6 +431,8 @@ class RunSettings(Section):
     """Write the model to the run folder when the run ends or is stopped."""
     max_sampler_kl: PositiveFloat = 0.01
     """Warn if the KL from the sampler to the trainer, `rollout_corr/k3_kl`, is over this."""
+    profile_step: PositiveInt | None = None
+    """Write a profiler trace of this step to the run folder. Step 1 compiles, so pick a later one."""
 
 
 class Recipe(Section):

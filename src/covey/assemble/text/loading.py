@@ -11,6 +11,7 @@ from torch import Tensor
 from covey import devices
 from covey.assemble.text.preparation import Blueprint, Preparation
 from covey.errors import UserError
+from covey.recipe import Recipe
 from covey.seeds import derive_key
 from covey.text import models, parity, values
 from covey.text.attention import use_our_attention
@@ -30,6 +31,9 @@ class Loaded:
     plain: PlainPath | None  # None on the fast path
     optimizer: Optimizer
     files: ModelFiles
+
+    def compiles(self, recipe: Recipe) -> bool:
+        return self.plain is None and recipe.system.compile and devices.runs_triton(self.model.device)
 
 
 def load_policy(

@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import torch
 
@@ -11,18 +10,16 @@ from covey import devices
 from covey.algorithms.annotators import Correction, KlPenalty
 from covey.algorithms.objectives import ValueLoss, old_policy_column
 from covey.algorithms.schedules import learning_rate
+from covey.assemble.text.generation import build_generator
 from covey.assemble.text.loading import Loaded, load_critic, load_policy
 from covey.assemble.text.preparation import Preparation
 from covey.errors import UserError
-from covey.kernels.vocabulary import Vocabulary
 from covey.protocols import Annotator, Roles, Scorer, Stateful
 from covey.recipe.settings import OptimizerSettings
 from covey.rewards.length import LengthPenalized, overlong_penalty
 from covey.text import models, parity
 from covey.text.critic import Critic
-from covey.text.engine.engine import Engine, Generator
-from covey.text.engine.paged import Capacity, PagedGenerator
-from covey.text.engine.plain import PlainGenerator
+from covey.text.engine.engine import Engine
 from covey.text.models import CausalModel
 from covey.text.packed import Packed, PackedModel
 from covey.text.padded import Padded, PaddedModel
@@ -33,7 +30,6 @@ from covey.text.samples import TextSample
 from covey.text.values import PackedValues, PaddedValues
 from covey.training import memory
 from covey.training.layers import compile_layers, recompute_layers
-from covey.training.weights import twin
 from covey.types import Column
 
 logger = logging.getLogger(__name__)
@@ -50,7 +46,7 @@ def build_roles(preparation: Preparation) -> Roles[TextSample]:
     logger.info(f"Training {recipe.model.path} on {devices.describe(device)}, in {str(dtype)[6:]}, on the {path}.")
     valuer = preparation.critic and load_critic(preparation, preparation.critic, actor)
     vocabulary = parity.vocabulary_of(preparation.policy.config, tokenizer.size)
-    sampler = TextSampler(Engine(_generator(preparation, actor, vocabulary)), tokenizer, recipe)
+    sampler = TextSampler(Engine(build_generator(preparation, actor, vocabulary)), tokenizer, recipe)
 
     # Everything that stays on the device is there now, so what is free is for activations.
     def scoring(model: CausalModel) -> Packed | Padded:
@@ -75,7 +71,7 @@ def build_roles(preparation: Preparation) -> Roles[TextSample]:
     if (recipe.kl_penalty.coef or corrects) and not recipe.correction.bypass:
         annotators.append(("old_log_prob", policy))
     if reference_model:
-        if _compiles(preparation, actor):
+        if actor.compiles(recipe):
             compile_layers(models.layers_of(reference_model))
         annotators.append(("ref", Reference(MicroBatched(scoring(reference_model), policy.model.max_tokens))))
     if valuer:
@@ -125,37 +121,10 @@ def _in_training(preparation: Preparation, loaded: Loaded, wrapped: Packed | Pad
     footprint = models.footprint(model, model.dtype, padded_length=longest if loaded.plain else None)
     plan = memory.plan_memory(footprint, preparation.recipe, model.device, devices.free_memory(model.device), longest)
     logger.info(f"{label} hold {plan.describe()}.")
-    if _compiles(preparation, loaded):
+    if loaded.compiles(preparation.recipe):
         compile_layers(models.layers_of(model))
     if plan.recompute:
         if not (layers := models.layers_of(model)):
             logger.warning("system.recompute has no effect: this model does not mark its layers for it.")
         recompute_layers(model, layers)
     return MicroBatched(wrapped, plan.micro_batch_tokens)
-
-
-def _compiles(preparation: Preparation, loaded: Loaded) -> bool:
-    return loaded.plain is None and preparation.recipe.system.compile and devices.runs_triton(loaded.model.device)
-
-
-def _generator(preparation: Preparation, policy: Loaded, vocabulary: Vocabulary) -> Generator:
-    settings, plan = preparation.recipe.system, preparation.plan
-    model = twin(policy.model)  # on the policy's own storage
-    on_accelerator = devices.is_accelerator(model.device)
-    default_sequences = 64 if not on_accelerator else 256 if policy.plain else 2048
-    at_once = plan.most_samples_at_once + preparation.needs_baselines * plan.recipe.train.prompts_per_step
-    max_sequences = min(settings.max_sequences or default_sequences, at_once)
-    if policy.plain:
-        if settings.cache_tokens:
-            logger.warning("system.cache_tokens has no effect on the plain path.")
-        return PlainGenerator(model, vocabulary.size, max_sequences, policy.plain.batching)
-
-    tuning: dict[str, Any] = {"max_fill_tokens": 16_384, "burst": 8, "memory_share": 0.9} if on_accelerator else {}
-    capacity = Capacity(plan.longest_sequence, max_sequences, settings.cache_tokens, **tuning)
-    generator = PagedGenerator(model, vocabulary, capacity)
-    if _compiles(preparation, policy):
-        logger.info("Compiling. The first step compiles too, so it is slower than the rest.")
-        compile_layers(models.layers_of(model))
-    if settings.graphs and devices.runs_triton(model.device) and not generator.runner.record_graphs():
-        logger.warning("Decoding runs without CUDA graphs, because this model's layers wait for the device.")
-    return generator
