@@ -1,9 +1,12 @@
 """The only file that tells kinds of device apart."""
 
+import logging
+import mmap
 import sys
 import warnings
+import weakref
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
@@ -14,6 +17,8 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from covey.errors import UserError
+
+logger = logging.getLogger(__name__)
 
 TRITON_DEVICE_TYPES = ("cuda",) if find_spec("triton") else ()
 # Dense bf16 TFLOP/s, from the makers' data sheets. The first name that a card's own contains applies.
@@ -89,6 +94,37 @@ def download(tensor: Tensor) -> Callable[[], Tensor]:
         return copy
 
     return wait
+
+
+def host_buffer(size: int, device: torch.device) -> memoryview:
+    """Zeroed host memory that the device can copy from and to while it computes, for as long as this object lives.
+
+    Torch's own pinned memory comes in powers of two, so it can take twice what was asked for.
+    """
+    pages = mmap.mmap(-1, max(1, size), access=mmap.ACCESS_COPY)
+    buffer = memoryview(pages)
+    if not is_accelerator(device):
+        return buffer
+    for advice in ("MADV_HUGEPAGE", "MADV_DONTFORK"):  # a fork would copy every pinned page at once
+        with suppress(AttributeError, OSError):
+            pages.madvise(getattr(mmap, advice))
+    # The driver would fault the pages in on one thread, which in a virtual machine is most of what pinning costs.
+    address = torch.frombuffer(buffer, dtype=torch.uint8).zero_().data_ptr()
+    with current(device):
+        if code := int(torch.cuda.cudart().cudaHostRegister(address, len(pages), 0)):
+            # CUDA keeps the error until it is read, which torch does, and raises it, after its next kernel.
+            with suppress(RuntimeError):
+                torch.ones(1, device=device)
+            logger.warning(f"{size / 2**30:.1f} GiB of host memory cannot be pinned (error {code}), so it is slower.")
+        else:
+            weakref.finalize(buffer, _unpin, pages, address, device).atexit = False
+    return buffer
+
+
+def _unpin(pages: mmap.mmap, address: int, device: torch.device) -> None:
+    """Holding `pages` keeps them mapped until the driver has let go of them."""
+    torch.cuda.synchronize(device)
+    torch.cuda.cudart().cudaHostUnregister(address)
 
 
 @cache

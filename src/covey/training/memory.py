@@ -35,6 +35,10 @@ class MemoryPlan:
         return f"up to {self.micro_batch_tokens:,} tokens{recompute}"
 
 
+def choose_dtype(recipe: Recipe, device: torch.device) -> torch.dtype:
+    return devices.preferred_dtype(device) if recipe.system.dtype == "auto" else getattr(torch, recipe.system.dtype)
+
+
 def possible_dtypes(recipe: Recipe) -> list[torch.dtype]:
     """What the run may compute in, on a device that is not known yet."""
     return [torch.bfloat16, torch.float32] if recipe.system.dtype == "auto" else [getattr(torch, recipe.system.dtype)]
