@@ -6,6 +6,7 @@ cache that grows with every token. It generates with vLLM too, if that is instal
 """
 
 import argparse
+import json
 import os
 import time
 from importlib.metadata import version
@@ -36,11 +37,11 @@ LARGEST_MICRO_BATCH = 40  # sequences. TRL pads each to the step's longest, so b
 
 def main() -> None:
     parser = argparse.ArgumentParser()
-    parser.add_argument("folder", type=Path)
+    parser.add_argument("recipe", type=Path, help="covey's, as step_time.py writes it")
     parser.add_argument("settings", choices=SETTINGS)
-    for name in ("prompts", "steps", "max_response_length"):
-        parser.add_argument(name, type=int)
+    parser.add_argument("steps", type=int)
     arguments = parser.parse_args()
+    recipe = json.loads(arguments.recipe.read_text())
 
     os.environ.setdefault("PYTORCH_ALLOC_CONF", "expandable_segments:True")
     import torch
@@ -51,16 +52,16 @@ def main() -> None:
     on_gpu = torch.cuda.is_available()
     # cuDNN's attention makes a new plan for every length, so it pays only where the cache keeps one.
     torch.backends.cuda.enable_cudnn_sdp(arguments.settings == "generate-static")
-    num_samples = arguments.prompts * workload.RESPONSES_PER_PROMPT
+    num_samples = recipe["train"]["prompts_per_step"] * recipe["sampling"]["n"]
     minibatch = num_samples // workload.MINIBATCHES
     micro_batch = max(size for size in range(1, LARGEST_MICRO_BATCH + 1) if minibatch % size == 0)
     config = GRPOConfig(
-        output_dir=str(arguments.folder / "trl"),
-        num_generations=workload.RESPONSES_PER_PROMPT,
+        output_dir=str(arguments.recipe.parent / "trl"),
+        num_generations=recipe["sampling"]["n"],
         generation_batch_size=num_samples,
         per_device_train_batch_size=micro_batch,
         gradient_accumulation_steps=minibatch // micro_batch,
-        max_completion_length=arguments.max_response_length,
+        max_completion_length=recipe["sampling"]["max_response_length"],
         max_steps=arguments.steps * workload.MINIBATCHES,  # TRL counts updates
         shuffle_dataset=False,
         beta=workload.KL_COEF,
@@ -101,9 +102,9 @@ def main() -> None:
                 print(" - ".join(f"{name}:{value}" for name, value in fields.items()), flush=True)
 
     GRPOTrainer(
-        model=str(arguments.folder / "model"),
-        processing_class=transformers.AutoTokenizer.from_pretrained(arguments.folder / "tokenizer"),
-        train_dataset=Dataset.from_list(workload.read_prompts(arguments.folder / "prompts.jsonl")),
+        model=recipe["model"]["path"],
+        processing_class=transformers.AutoTokenizer.from_pretrained(recipe["model"]["tokenizer"]),
+        train_dataset=Dataset.from_list(workload.read_prompts(Path(recipe["data"]["train_files"]))),
         reward_funcs=reward,
         args=config,
         callbacks=[Reporter()],

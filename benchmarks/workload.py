@@ -6,7 +6,10 @@ response lengths are geometric, with the long tail that makes real sampling slow
 
 import json
 import math
+import shutil
 import zlib
+from collections.abc import Iterable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -34,12 +37,77 @@ SHAPES = {
 }
 
 
+@dataclass(frozen=True)
+class Workload:
+    """By default, the GRPO recipe of AMD's verl guide."""
+
+    shape: str = "0.5b"
+    prompts: int = 128  # different ones, in each step
+    steps: int = 8
+    n: int = RESPONSES_PER_PROMPT
+    mean_response_length: int = MEAN_RESPONSE_LENGTH  # before the limit cuts any
+    max_response_length: int = 1024
+    prompt_length: int | None = None  # by default, about GSM8K's
+    copies: int = 1  # of each prompt in the data
+    critic: bool = False  # the guide's PPO recipe, which has no KL term
+    device_bytes: float | None = None
+    host_bytes: float | None = None
+    against_unshared: bool = False
+    from_cold: bool = False
+
+    def model_folder(self, work: Path) -> Path:
+        return work / "models" / f"{self.shape}-{self.mean_response_length}"
+
+    def write_prompts(self, path: Path, num_steps: int) -> None:
+        write_prompts(path, SHAPES[self.shape], self.prompts * num_steps, self.prompt_length, self.copies)
+
+    def recipe(self, models: Path, folder: Path) -> dict[str, Any]:
+        num_rows = self.prompts * self.copies
+        return {
+            "seed": 0,
+            "model": {"path": str(models / "model"), "tokenizer": str(models / "tokenizer")},
+            "data": {
+                "train_files": str(folder / "prompts.jsonl"),
+                "shuffle": False,
+                "max_prompt_length": self.prompt_length or 512,
+            },
+            "sampling": {"n": self.n, "max_response_length": self.max_response_length},
+            "reward": {"function": f"{Path(__file__).resolve()}:reward"},
+            "algorithm": {"advantage": "gae"} if self.critic else {"kl_coef": KL_COEF},
+            "optimizer": {"lr": LEARNING_RATE},
+            **({"critic_optimizer": {"lr": LEARNING_RATE}} if self.critic else {}),
+            "train": {"prompts_per_step": num_rows, "prompts_per_update": num_rows // MINIBATCHES, "steps": self.steps},
+            "run": {"dir": str(folder / "run"), "save_model": False},
+        }
+
+
+WORKLOADS = {
+    "grpo-0.5b": Workload(),
+    "grpo-0.5b-1024": Workload(prompts=1024, steps=3),
+    "grpo-7b": Workload("7b", prompts=1024, steps=2, device_bytes=80e9, host_bytes=128e9),
+    "ppo-0.5b": Workload(prompts=1024, steps=4, n=1, max_response_length=512, critic=True),
+    "reasoning-1.5b": Workload("1.5b", prompts=32, steps=2, n=8, mean_response_length=4000, max_response_length=16_384),
+    "shared-prompts": Workload(prompts=32, steps=4, n=8, prompt_length=2000, against_unshared=True),
+    "start-up": Workload(steps=3, from_cold=True),
+}
+
+
 def reward(solution_str: str) -> float:
     """It differs within every group, so no group can be skipped for having no signal."""
     return zlib.crc32(solution_str.encode()) / 2**32
 
 
-def write_model(folder: Path, shape: Shape) -> None:
+def write_missing_models(works: Iterable[Workload], folder: Path) -> None:
+    for work in works:
+        if not (path := work.model_folder(folder)).exists():
+            partial = path.with_name(f"{path.name}.partial")  # so that a folder with the real name is always whole
+            shutil.rmtree(partial, ignore_errors=True)
+            write_model(partial / "model", SHAPES[work.shape], work.mean_response_length)
+            write_tokenizer(partial / "tokenizer", SHAPES[work.shape])
+            partial.rename(path)
+
+
+def write_model(folder: Path, shape: Shape, mean_response_length: int = MEAN_RESPONSE_LENGTH) -> None:
     import torch
     import transformers
 
@@ -52,15 +120,17 @@ def write_model(folder: Path, shape: Shape) -> None:
     # kept from reading it. The output layer gives it twice the weight for the end token as for the rest, which lifts
     # that one logit by a fixed amount above a nearly flat field.
     constant, width = 4096.0, shape.hidden_size
-    for table in {model.get_input_embeddings().weight, model.get_output_embeddings().weight}:
-        table.normal_(generator=torch.Generator(table.device).manual_seed(1))
+    # Untied tables must differ: a wide model that scores tokens by their own embeddings repeats its last for ever.
+    tables = dict.fromkeys([model.get_input_embeddings().weight, model.get_output_embeddings().weight])
+    for seed, table in enumerate(tables, start=1):
+        table.normal_(generator=torch.Generator(table.device).manual_seed(seed))
         table[:, 0] = constant
     model.get_output_embeddings().weight[END, 0] = 2 * constant
     for name, weight in model.model.layers.named_parameters():
         if name.endswith("layernorm.weight"):
             weight.fill_(constant / (8 * math.sqrt(width)))
             weight[0] = 0
-    lift = math.log(shape.vocab_size / (MEAN_RESPONSE_LENGTH - 1))
+    lift = math.log(shape.vocab_size / (mean_response_length - 1))
     model.model.norm.weight.fill_(0.5)
     model.model.norm.weight[0] = lift / (constant * math.sqrt(width))
     model.save_pretrained(folder)
@@ -83,14 +153,15 @@ def write_tokenizer(folder: Path, shape: Shape) -> None:
     ).save_pretrained(folder)
 
 
-def write_prompts(path: Path, shape: Shape, count: int) -> None:
+def write_prompts(path: Path, shape: Shape, count: int, length: int | None = None, copies: int = 1) -> None:
     import numpy as np
 
     generator = np.random.default_rng(0)
+    sizes = [length] * count if length else generator.lognormal(math.log(91), 0.25, count).clip(46, 228).astype(int)
     with path.open("w") as file:
-        for length in generator.lognormal(math.log(91), 0.25, count).clip(46, 228).astype(int):
-            text = " ".join(f"w{token}" for token in generator.integers(2, shape.vocab_size, length))
-            print(json.dumps({"prompt": text}), file=file)
+        for size in sizes:
+            text = " ".join(f"w{token}" for token in generator.integers(2, shape.vocab_size, size).tolist())
+            file.write((json.dumps({"prompt": text}) + "\n") * copies)
 
 
 def read_prompts(path: Path) -> list[dict[str, Any]]:

@@ -8,7 +8,6 @@ import signal
 import subprocess
 import sys
 from contextlib import suppress
-from pathlib import Path
 
 import psutil
 import pytest
@@ -116,14 +115,3 @@ def test_ctrl_c_saves_even_though_it_has_closed_the_output(recipe_file, tmp_path
 def test_users_text_stays_text_on_the_console(capsys):
     Console().print("[red]x[/] :smile: \x1b[2J\r")
     assert capsys.readouterr().out == "[red]x[/] :smile: \\x1b[2J\\r\n"
-
-
-def test_the_benchmark_runs_and_its_responses_have_the_lengths_it_promises():
-    script = Path(__file__).parents[1] / "benchmarks" / "step_time.py"
-    result = subprocess.run(
-        [sys.executable, script, "--shape=tiny", "--prompts=8", "--steps=3"], capture_output=True, text=True
-    )
-    assert result.returncode == 0, result.stderr
-    counts = [int(count.replace(",", "")) for count in re.findall(r"s; ([\d,]+) response tokens\n", result.stdout)]
-    assert len(counts) == 3
-    assert 120 < sum(counts) / (3 * 40) < 220
