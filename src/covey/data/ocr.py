@@ -1,6 +1,5 @@
 """Prompts that ask for some text in a picture, one a line -> Parquet files with the columns of VeRL-Omni's."""
 
-import json
 import logging
 import re
 from collections.abc import Iterator
@@ -10,6 +9,7 @@ from typing import Any, Literal
 import pyarrow
 
 from covey.data.preparer import SPLITS, write_tables
+from covey.data.readers import read_text
 from covey.errors import UserError
 
 logger = logging.getLogger(__name__)
@@ -66,13 +66,9 @@ def _prompts_with_targets(path: Path) -> Iterator[tuple[str, str]]:
 
 def _read_lines(path: Path) -> list[str]:
     try:
-        content = path.read_bytes()
-        return re.split(r"\r\n?|\n", content.decode(json.detect_encoding(content)))
+        return read_text(path).split("\n")
     except OSError as error:
         raise UserError(
             f"Cannot read {path}: {error.strerror}. Give a folder with train.txt and test.txt, which hold one prompt a "
             f"line. Flow-GRPO's are at {PUBLISHED_AT}"
         ) from None
-    except UnicodeDecodeError as error:
-        line = content.count(b"\n", 0, error.start) + 1
-        raise UserError(f"{path}, line {line} is not UTF-8 text. Save the file as UTF-8.") from None

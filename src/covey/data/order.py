@@ -6,11 +6,9 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import TypeVar
 
-import numpy as np
-
 from covey.errors import UserError
 from covey.recipe import Recipe
-from covey.seeds import derive_key
+from covey.seeds import stream
 from covey.types import Draw, Row
 
 Item = TypeVar("Item")
@@ -18,8 +16,7 @@ Item = TypeVar("Item")
 
 @lru_cache(maxsize=1)
 def permutation(size: int, seed: int, *name: int | str) -> Sequence[int]:
-    # NumPy promises that the legacy generator's stream will never change.
-    return np.random.RandomState(divmod(derive_key(seed, *name), 2**32)).permutation(size).tolist()
+    return stream(seed, *name).permutation(size).tolist()
 
 
 @dataclass(frozen=True)

@@ -26,6 +26,17 @@ def read_records(path: Path) -> Iterator[Record]:
         raise UserError(f"Cannot read {path}: {error.strerror or error}.") from None
 
 
+def read_text(path: Path) -> str:
+    """In whichever form of Unicode it was saved, with every line ending in a line feed."""
+    content = path.read_bytes()
+    try:
+        text = content.decode(json.detect_encoding(content))
+    except UnicodeDecodeError as error:
+        line = content.count(b"\n", 0, error.start) + 1
+        raise UserError(f"{path}, line {line} is not UTF-8 text. Save the file as UTF-8.") from None
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
 def _read_parquet(path: Path) -> Iterator[tuple[str, Any]]:
     try:
         records = pyarrow.parquet.read_table(path).to_pylist()
@@ -36,13 +47,7 @@ def _read_parquet(path: Path) -> Iterator[tuple[str, Any]]:
 
 def _read_json(path: Path) -> Iterator[tuple[str, Any]]:
     """One array, or objects one after another. Either suffix is used for both, so the content decides."""
-    content = path.read_bytes()
-    try:
-        text = content.decode(json.detect_encoding(content))
-    except UnicodeDecodeError as error:
-        line = content.count(b"\n", 0, error.start) + 1
-        raise UserError(f"{path}, line {line} is not UTF-8 text. Save the file as UTF-8.") from None
-    text = text.replace("\r\n", "\n").replace("\r", "\n")
+    text = read_text(path)
     try:
         if text.lstrip().startswith("["):
             yield from _numbered(path, json.loads(text))

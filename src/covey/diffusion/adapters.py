@@ -11,8 +11,9 @@ import safetensors.torch
 from huggingface_hub.errors import EntryNotFoundError
 
 from covey.errors import UserError
+from covey.paths import location
 from covey.training.lora import PREFIX, Adapter
-from covey.training.pretrained import location, quietly
+from covey.training.pretrained import quietly
 
 FILE = "pytorch_lora_weights.safetensors"
 _COMPONENT, _CONFIG = "transformer.", "lora_adapter_metadata"

@@ -4,18 +4,12 @@ import random
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from covey.recipe.diffusion import DenoisingSettings
-from covey.seeds import derive_key
+from covey.seeds import stream
 from covey.types import Draw
-
-
-def stream(seed: int, *name: int | str) -> np.random.RandomState:
-    # Torch's generator would keep only 32 bits of the key, and NumPy promises that this one's stream will never change.
-    return np.random.RandomState(divmod(derive_key(seed, *name), 2**32))
 
 
 def normal(shape: Sequence[int], seed: int, *name: int | str) -> Tensor:

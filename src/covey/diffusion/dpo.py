@@ -7,12 +7,13 @@ import torch
 
 from covey.algorithms.flow import Terms
 from covey.algorithms.preference import best_and_worst, dpo
-from covey.diffusion.chance import normal, stream
+from covey.diffusion.chance import normal
 from covey.diffusion.denoiser import Denoiser
 from covey.diffusion.policy import Objective, Tally
 from covey.diffusion.replay import group_latents
 from covey.diffusion.samples import DiffusionGroup, DiffusionGroups
 from covey.recipe import Recipe
+from covey.seeds import stream
 from covey.stats import Metrics
 
 

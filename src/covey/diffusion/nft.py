@@ -7,13 +7,14 @@ from torch import Tensor
 
 from covey.algorithms.flow import image_mean
 from covey.algorithms.preference import good_probability, nft, old_policy_decay
-from covey.diffusion.chance import normal, stream
+from covey.diffusion.chance import normal
 from covey.diffusion.denoiser import Denoiser
 from covey.diffusion.policy import Objective, Tally
 from covey.diffusion.replay import group_latents
 from covey.diffusion.samples import DiffusionGroup, DiffusionGroups, batches
 from covey.diffusion.sde import per_image
 from covey.recipe import Recipe
+from covey.seeds import stream
 from covey.stats import Metrics, Stat
 from covey.training.weights import load_into, trained_parameters
 from covey.types import Column

@@ -11,7 +11,8 @@ import diffusers
 import torch
 
 from covey.errors import UserError
-from covey.training.pretrained import loading, location, quietly
+from covey.paths import location
+from covey.training.pretrained import loading, quietly, refuse_gaps
 
 Pipeline = Any  # an instance of the class that `model_index.json` names
 Transformer = Any
@@ -46,16 +47,12 @@ class Source:
             return self._class_of(component).from_pretrained(location(self.path), subfolder=component)
 
     def load_model(self, component: str, dtype: torch.dtype) -> Any:
-        """On the host. Left to themselves, the libraries would fill a gap in the weights with random ones."""
+        """On the host."""
         with self._loading():
             model, report = self._class_of(component).from_pretrained(
                 location(self.path), subfolder=component, dtype=dtype, output_loading_info=True
             )
-        if missing := sorted(report["missing_keys"]):
-            raise UserError(
-                f"The {component} in {self.path} has no weights for {missing[0]} ({len(missing)} tensors in all). "
-                "Download it again, or set model.path to a whole pipeline."
-            )
+        refuse_gaps(report, component, self.path, "model.path")
         return model
 
     def load_pipeline(self, models: Mapping[str, Any]) -> Pipeline:

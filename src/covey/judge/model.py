@@ -14,7 +14,8 @@ from torch import Tensor
 from covey.errors import UserError
 from covey.judge.processor import load_processor
 from covey.judge.protocol import Chat, Completion, RequestError
-from covey.training.pretrained import loading, location, quietly
+from covey.paths import location
+from covey.training.pretrained import loading, quietly, refuse_gaps
 
 DEFAULT_CONTEXT = 8192  # for a model that states none
 ZERO_WIDTH_SPACE = "\u200b"
@@ -58,11 +59,7 @@ class Judge:
             self.model, report = transformers.AutoModelForImageTextToText.from_pretrained(
                 location(self.path), dtype=dtype, trust_remote_code=self._trust, output_loading_info=True
             )
-        if missing := sorted(report["missing_keys"]):
-            raise UserError(
-                f"The judge in {self.path} has no weights for {missing[0]} ({len(missing)} tensors in all). "
-                "Download it again, or set judge.model to a whole model."
-            )
+        refuse_gaps(report, "judge", self.path, "judge.model")
 
     def answer(self, jobs: Sequence[Job]) -> None:
         """Each job is settled as soon as its own reply ends, not when the longest does."""

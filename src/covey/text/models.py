@@ -14,9 +14,10 @@ from torch import Tensor, nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from covey.errors import UserError
+from covey.paths import location
 from covey.recipe.settings import ModelSettings, Recipe
 from covey.training.memory import Footprint
-from covey.training.pretrained import loading, location, quietly
+from covey.training.pretrained import loading, quietly
 
 CausalModel = Any  # an instance of whichever class `AutoModelForCausalLM` picks
 Config = Any

@@ -7,9 +7,10 @@ from typing import Any
 import transformers
 
 from covey.errors import UserError
+from covey.paths import location
 from covey.recipe import Recipe
 from covey.text.models import Config, Source
-from covey.training.pretrained import loading, location
+from covey.training.pretrained import loading
 from covey.types import Row
 
 _BATCH_SIZE = 1024

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 
 from covey import extras
 from covey.errors import UserError
+from covey.paths import location
 from covey.recipe.settings import LoraSettings
 from covey.training.weights import load_into, trained_parameters
 
@@ -131,7 +132,7 @@ def _stored_config(path: str, stored: Adapter | None) -> Any:
     import peft
 
     try:
-        config = copy.deepcopy(stored.config) if stored else peft.PeftConfig.from_pretrained(_location(path))
+        config = copy.deepcopy(stored.config) if stored else peft.PeftConfig.from_pretrained(location(path))
     except Exception as error:  # from the Hub's client, JSON, or any of PEFT's config classes
         raise UserError(
             f"Cannot read the adapter {path}: {str(error)[:300]}. "
@@ -157,7 +158,7 @@ def _read_weights(path: str) -> dict[str, Tensor]:
     import peft
 
     try:
-        return peft.load_peft_weights(_location(path), device="cpu")
+        return peft.load_peft_weights(location(path), device="cpu")
     except Exception as error:  # from the Hub's client, or either file format
         raise UserError(f"Cannot read the weights of the adapter {path}: {str(error)[:300]}.") from None
 
@@ -175,7 +176,3 @@ def _fill(into: Mapping[str, Tensor], stored: Mapping[str, Tensor], path: str) -
 
 def _has_experts(model: nn.Module) -> bool:
     return any(parameter.ndim == 3 and "experts" in name for name, parameter in model.named_parameters())
-
-
-def _location(path: str) -> str:
-    return str(Path(path).expanduser())

@@ -1,6 +1,6 @@
 """Reading a pretrained model's files, through Transformers or Diffusers."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -9,10 +9,7 @@ import torch
 import transformers
 
 from covey.errors import UserError
-
-
-def location(path: str) -> str:
-    return str(Path(path).expanduser()) if path.startswith("~") else path
+from covey.paths import location
 
 
 @contextmanager
@@ -39,6 +36,15 @@ def loading(what: str, setting: str, path: str, library: Any = transformers) -> 
                 "There is no such folder, so it was looked for on the Hugging Face Hub. Check the name and your access."
             )
         raise UserError(f"Cannot load the {what} from {path} ({setting}). {fix}\n  {reason}") from error
+
+
+def refuse_gaps(report: Mapping[str, Any], what: str, path: str, setting: str) -> None:
+    """Left to themselves, the libraries fill a gap in the weights with random ones. `report` is their loading info."""
+    if missing := sorted(report["missing_keys"]):
+        raise UserError(
+            f"The {what} in {path} has no weights for {missing[0]} ({len(missing)} tensors in all). "
+            f"Download it again, or set {setting} to a whole model."
+        )
 
 
 @contextmanager

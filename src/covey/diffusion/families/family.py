@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import torch
+from diffusers.pipelines.qwenimage.pipeline_qwenimage import calculate_shift  # SD3's own copy warns on import
 from torch import Tensor, nn
 
 from covey.diffusion.source import Pipeline, Source, Transformer
@@ -90,6 +91,12 @@ class Family(ABC):
 
     def specialize(self, transformer: Transformer, sigmas: Tensor) -> None:  # noqa: B027
         """A chance to change the transformer in place, for a run that meets only these noise fractions."""
+
+
+def dynamic_shift(scheduler: Any, num_tokens: int) -> float:
+    """The `mu` of a scheduler that spends more of its steps at high noise, the larger the image is."""
+    line = ("base_image_seq_len", "max_image_seq_len", "base_shift", "max_shift")
+    return calculate_shift(num_tokens, *(scheduler.config[name] for name in line))
 
 
 def check_size(settings: DenoisingSettings, multiple: int, is_video: bool = False) -> None:

@@ -6,11 +6,10 @@ from typing import Any
 
 import numpy as np
 import torch
-from diffusers.pipelines.qwenimage.pipeline_qwenimage import calculate_shift
 from torch import Tensor, nn
 
 from covey.data.ocr import SYSTEM_PROMPT
-from covey.diffusion.families.family import Family, Messages, Text, check_size
+from covey.diffusion.families.family import Family, Messages, Text, check_size, dynamic_shift
 from covey.diffusion.source import Pipeline, Source, Transformer
 from covey.errors import UserError
 from covey.recipe.diffusion import DenoisingSettings
@@ -64,8 +63,7 @@ class QwenImage(Family):
         if settings.steps == 1:  # the scheduler would divide 0 by 0, stretching it to its last sigma
             return torch.tensor([1.0, 0.0])
         scheduler = copy.deepcopy(self.scheduler)
-        line = ("base_image_seq_len", "max_image_seq_len", "base_shift", "max_shift")
-        shift = calculate_shift(self.num_tokens(settings), *(scheduler.config[name] for name in line))
+        shift = dynamic_shift(scheduler, self.num_tokens(settings))
         scheduler.set_timesteps(sigmas=np.linspace(1, 1 / settings.steps, settings.steps), mu=shift)
         return scheduler.sigmas
 

@@ -5,10 +5,9 @@ from typing import Any
 
 import diffusers
 import torch
-from diffusers.pipelines.qwenimage.pipeline_qwenimage import calculate_shift  # SD3's own copy warns on import
 from torch import Tensor
 
-from covey.diffusion.families.family import Family, Text, check_size
+from covey.diffusion.families.family import Family, Text, check_size, dynamic_shift
 from covey.diffusion.source import Pipeline, Source, Transformer
 from covey.errors import UserError
 from covey.recipe.diffusion import DenoisingSettings
@@ -45,10 +44,8 @@ class StableDiffusion3(Family):
         return height * width // self.skeleton.config.patch_size**2
 
     def sigmas(self, settings: DenoisingSettings) -> Tensor:
-        scheduler, shift = copy.deepcopy(self.scheduler), None
-        if scheduler.config.use_dynamic_shifting:
-            line = ("base_image_seq_len", "max_image_seq_len", "base_shift", "max_shift")
-            shift = calculate_shift(self.num_tokens(settings), *(scheduler.config[name] for name in line))
+        scheduler = copy.deepcopy(self.scheduler)
+        shift = dynamic_shift(scheduler, self.num_tokens(settings)) if scheduler.config.use_dynamic_shifting else None
         scheduler.set_timesteps(settings.steps, mu=shift)
         return scheduler.sigmas
 

@@ -3,11 +3,11 @@
 import asyncio
 import inspect
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from covey.paths import location
 from covey.rewards.worker import Call, by_keyword
 
 ARGUMENTS = ("data_source", "solution_image", "ground_truth", "extra_info")
@@ -49,5 +49,4 @@ def _tokenizer(model: str | None) -> Any:
         return None
     from transformers import AutoTokenizer
 
-    path = str(Path(model).expanduser()) if model.startswith("~") else model
-    return AutoTokenizer.from_pretrained(path, trust_remote_code=False)
+    return AutoTokenizer.from_pretrained(location(model), trust_remote_code=False)

@@ -2,12 +2,12 @@
 
 from collections.abc import Mapping
 from functools import cache
-from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 
+from covey.paths import location
 from covey.rewards.images import texts
 from covey.rewards.images.frames import Pixels, frames
 
@@ -45,7 +45,7 @@ async def compute_score(
 @cache
 def _load(model: str, device: str) -> tuple[Any, Any]:
     transformers.logging.disable_progress_bar()  # a worker's output is logged line by line
-    path = str(Path(model).expanduser()) if model.startswith("~") else model
+    path = location(model)
     clip, report = transformers.CLIPModel.from_pretrained(path, dtype=torch.float32, output_loading_info=True)
     if missing := sorted(report["missing_keys"]):
         raise ValueError(f"{model} is not a whole CLIP model: it has no weights for {missing[0]}")
