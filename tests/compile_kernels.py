@@ -3,11 +3,14 @@
 It is a script because a process either interprets Triton or compiles it.
 """
 
+import sys
+
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from covey.kernels.triton import decode_attention, logprobs, packed_attention, sampling
+from covey import devices
+from covey.kernels.triton import decode_attention, logprobs, packed_attention, projections, rows, sampling
 from covey.kernels.vocabulary import Vocabulary
 
 
@@ -33,7 +36,9 @@ class CompileOnly:
 
 
 triton.runtime.driver.set_active(AbsentH100())
-for module in (decode_attention, logprobs, packed_attention, sampling):
+devices.num_processors = lambda _: 132
+devices.is_hopper_class = lambda _: "--hopper" in sys.argv
+for module in (decode_attention, logprobs, packed_attention, projections, rows, sampling):
     for name in [name for name in vars(module) if name.endswith("_kernel")]:
         setattr(module, name, CompileOnly(getattr(module, name)))
 
@@ -46,9 +51,16 @@ for dtype, dim, window, softcap in [(torch.bfloat16, 128, 0, 0.0), (torch.float3
     )
     output, logsumexp = packed_attention.forward(query, key, key, table, 0.1, window, softcap)
     packed_attention.backward(query, query, key, key, table, output, logsumexp, 0.1, window, softcap)
-    decode_attention.decode(query, key, key, integers, table, integers, integers, 0.1, window, softcap, 16)
+    pages = torch.zeros(9, 90).int()
+    decode_attention.decode(query, key, key, integers, pages, integers, integers, 0.1, window, softcap, 16)
 
     logits, vocabulary = torch.zeros(9, 151_936, dtype=dtype), Vocabulary(151_665, softcap)
     sampling.sample(logits, integers, integers, floats, integers, floats, vocabulary, 2048)
     logprobs.reduce_rows(logits, integers, vocabulary, 1.0)
     logprobs.differentiate(logits, 0, integers, floats, vocabulary, 1.0)
+
+    weight, inputs = torch.zeros(1024, 1024, dtype=dtype), torch.zeros(9 if softcap else 200, 1024, dtype=dtype)
+    projections.project_three(inputs, [weight] * 3, [None if softcap else weight[0]] * 3)
+    rows.gate_in_place(projections.project_gated(inputs, weight, weight), inputs)
+    rows.add_and_norm(inputs.float(), projections.project_in_parts(inputs, weight), weight[0], 0.1)
+    rows.rotate(query, key, weight, weight, (weight, weight) if softcap else None, 0.1)

@@ -11,6 +11,8 @@ from hypothesis import strategies as st
 import tiny
 from covey.errors import RunError
 from covey.kernels.decode_attention import PAGE_SIZE
+from covey.recipe.settings import LoraSettings
+from covey.text import fused
 from covey.text.attention import use_our_attention
 from covey.text.engine.engine import Engine
 from covey.text.engine.paged import Capacity, PagedGenerator
@@ -19,6 +21,7 @@ from covey.text.engine.requests import Request, Response
 from covey.text.engine.scheduler import SCRATCH_PAGE, Scheduler, least_pages
 from covey.text.parity import vocabulary_of
 from covey.text.samples import Ending
+from covey.training import lora
 from covey.training.weights import twin
 from covey.types import Weights
 
@@ -27,9 +30,13 @@ PROMPTS = [torch.randint(8, SIZE, (n,), generator=torch.Generator().manual_seed(
 ENDS = frozenset({tiny.END, tiny.OTHER_END})
 
 
-def paged(model, **capacity):
+def paged(model, fused=False, **capacity):
     capacity = Capacity(**{"longest_sequence": 80, "max_sequences": 16, **capacity})
-    return Engine(PagedGenerator(use_our_attention(twin(model)), vocabulary_of(model.config, SIZE), capacity))
+    return Engine(PagedGenerator(use_our_attention(twin(model)), vocabulary_of(model.config, SIZE), capacity, fused))
+
+
+def ahead(model):
+    return paged(model, burst=3, runs_ahead=True)
 
 
 def plain(model, batching=Batching.PADDED):
@@ -86,6 +93,55 @@ def test_triton_kernels_sample_what_torch_kernels_do(family, request):
     assert_logprobs_are_the_librarys(model, responses, 0.8)
 
 
+def with_every_weight_in_play(family, **options):
+    """A new model's norms are all 1 and its biases all 0, which would hide a fault in either."""
+    model = tiny.make_model(family, **options)
+    for weight in model.parameters():
+        if weight.ndim == 1:
+            weight.data += 0.3 * torch.randn_like(weight)
+    return model
+
+
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 16, "rope_theta": 100.0}
+
+
+@pytest.mark.parametrize(
+    ("family", "options"), [*((family, {}) for family in fused.FAMILIES), ("qwen3", {"rope_parameters": YARN})]
+)
+def test_the_fused_decoder_samples_what_the_stock_layers_do(family, options):
+    model = with_every_weight_in_play(family, **options)
+    responses = run(paged(model, fused=True), requests())
+    assert tokens(responses) == tokens(run(paged(model), requests()))
+    assert_logprobs_are_the_librarys(model, responses)
+
+
+@pytest.mark.parametrize("family", ["qwen2", "qwen3"])
+def test_the_fused_decoder_does_so_on_triton_too(family, triton_device):
+    model = with_every_weight_in_play(family).to(triton_device)
+    assert fused.fits(model)
+    assert_logprobs_are_the_librarys(model, run(paged(model, fused=True), [Request(PROMPTS[1], [1, 2], 4)]))
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        ("gemma2", {}),
+        ("olmo", {}),
+        ("llama", {"hidden_act": "gelu"}),
+        ("llama", {"attention_bias": True}),
+        ("llama", {"mlp_bias": True}),
+    ],
+)
+def test_the_fused_decoder_leaves_other_layers_to_the_library(family, options, triton_device):
+    assert not fused.fits(tiny.make_model(family, **options).to(triton_device))
+
+
+def test_the_fused_decoder_leaves_an_adapter_to_the_library(triton_device):
+    model = tiny.make_model()
+    lora.add_adapter(model, LoraSettings(rank=2, targets=["down_proj"]), 0)
+    assert not fused.fits(model.to(triton_device))
+
+
 @pytest.mark.parametrize("options", [{}, {"temperature": 0.7, "top_k": 10, "top_p": 0.8}])
 def test_sampled_frequencies_match_the_models_distribution(options):
     """Over pairs of tokens, so that both the prompt's pass and a decoding step are tested."""
@@ -118,6 +174,9 @@ def test_sampled_frequencies_match_the_models_distribution(options):
         lambda model: paged(model, max_sequences=2, max_fill_tokens=1),
         lambda model: paged(model, cache_tokens=1),  # room for a single response
         lambda model: paged(model, cache_tokens=200, burst=5),
+        lambda model: paged(model, burst=3, runs_ahead=True),
+        lambda model: paged(model, burst=5, runs_ahead=True, cache_tokens=200, max_sequences=7),
+        lambda model: paged(model, runs_ahead=True, cache_tokens=1),
         *(lambda model, batching=batching: plain(model, batching) for batching in Batching),
     ],
 )
@@ -144,7 +203,12 @@ def test_the_plain_generator_halves_a_batch_that_outgrows_the_memory():
 
 def watch_fills(engine):
     filled, fill = [], engine.generator.runner.fill
-    engine.generator.runner.fill = lambda prefixes: filled.extend(p.tokens for p in prefixes) or fill(prefixes)
+
+    def watched(entries):
+        filled.extend(prefix.tokens for prefix in dict.fromkeys(entry.prefix for entry in entries))
+        return fill(entries)
+
+    engine.generator.runner.fill = watched
     return filled
 
 
@@ -169,8 +233,11 @@ def test_a_full_cache_recomputes_responses_and_frees_every_page():
     spare_pages=st.integers(0, 12),
     max_sequences=st.integers(1, 8),
     burst=st.integers(1, 20),
+    runs_ahead=st.booleans(),
 )
-def test_the_scheduler_finishes_everything_and_never_lends_a_page_twice(groups, spare_pages, max_sequences, burst):
+def test_the_scheduler_finishes_everything_and_never_lends_a_page_twice(
+    groups, spare_pages, max_sequences, burst, runs_ahead
+):
     num_pages = least_pages(110) + spare_pages
     scheduler, everyone = Scheduler(num_pages, max_sequences, max_fill_tokens=64), []
     for prompt_length, lengths in groups:
@@ -178,28 +245,36 @@ def test_the_scheduler_finishes_everything_and_never_lends_a_page_twice(groups, 
         everyone.append([Response(request, key=length) for length in lengths])  # its key says when it will end
         scheduler.add(everyone[-1])
 
+    unread = []
     while not all(response.ending for response in itertools.chain(*everyone)):
-        if prefixes := scheduler.admit():
-            stepping, steps = [response for prefix in prefixes for response in prefix.readers], 1
-        else:
-            stepping, steps = [entry.response for entry in scheduler.reserve(burst)], burst
-            for entry in scheduler.running:
-                written = len(entry.response) - 1 + min(burst, entry.response.remaining) - len(entry.prefix.tokens)
-                assert (len(entry.pages) - len(entry.prefix.pages)) * PAGE_SIZE >= written
-        assert 0 < len(scheduler.running) <= max_sequences
+        launched = []
+        while entries := scheduler.admit():
+            launched += [(entry, len(entry.prefix.tokens), 1) for entry in entries]
+        entries, depths, steps = scheduler.advance(burst)
+        for entry, depth in zip(entries, depths, strict=True):
+            launched.append((entry, depth + 1, steps))
+            written = min(depth + steps, entry.limit - 1) - len(entry.prefix.tokens)
+            assert (len(entry.pages) - len(entry.prefix.pages)) * PAGE_SIZE >= written
+        seats = [entry.seat for entry in scheduler.running]
+        assert 0 < len(seats) == len(set(seats) & set(range(max_sequences)))
         shared = [page for prefix in {entry.prefix for entry in scheduler.running} for page in prefix.pages]
         own = [page for entry in scheduler.running for page in entry.pages[len(entry.prefix.pages) :]]
         assert sorted([SCRATCH_PAGE, *shared, *own, *scheduler.free_pages]) == list(range(num_pages))
-        for response in stepping:
-            drawn = [int(len(response.tokens) + step + 1 != response.key) for step in range(steps)]
-            response.extend(drawn, [0.0] * steps, version=0)
+        if runs_ahead:
+            launched, unread = unread, launched
+        for entry, first, steps in launched:
+            response = entry.response
+            if not (entry.interrupted or response.ending):
+                assert first == len(response)
+                drawn = [int(len(response.tokens) + step + 1 != response.key) for step in range(steps)]
+                response.extend(drawn, [0.0] * steps, version=0)
         scheduler.retire()
 
     assert [[len(response.tokens) for response in group] for group in everyone] == [lengths for _, lengths in groups]
     assert len(scheduler.free_pages) == num_pages - 1
 
 
-@pytest.mark.parametrize("build", [paged, plain])
+@pytest.mark.parametrize("build", [paged, ahead, plain])
 def test_requests_come_and_go_while_others_run(build):
     model = tiny.make_model()
     staying, leaving, late = (Request(prompt, [1, 2], 40) for prompt in PROMPTS[1:])
@@ -229,7 +304,7 @@ def test_d5_no_id_beyond_the_tokenizer_is_sampled():
 
 
 @pytest.mark.parametrize("release", [False, True])
-@pytest.mark.parametrize("build", [paged, plain])
+@pytest.mark.parametrize("build", [paged, ahead, plain])
 def test_n4_loaded_weights_are_used_at_once(build, release):
     engine, other = build(tiny.make_model()), tiny.make_model(seed=1)
     (before,) = run(engine, [Request(PROMPTS[2], [0], 12, ENDS, temperature=0)])
@@ -264,7 +339,7 @@ def test_nan_logits_fail_every_request_instead_of_hanging(build):
 def test_graphs_follow_the_cache_when_it_moves(family):
     model = tiny.make_model(family)
     expected = tokens(run(paged(model), requests()))
-    engine = paged(model.cuda(), burst=8, cache_tokens=400)
+    engine = paged(model.cuda(), fused.fits(model), burst=8, runs_ahead=True, cache_tokens=400)
     assert engine.generator.runner.record_graphs()
     squatters = []
     for _ in range(3):

@@ -1,6 +1,7 @@
 """Each kernel, in torch and in Triton, against a dense calculation in float64 that shares no code with it."""
 
 import os
+import re
 import subprocess
 import sys
 import textwrap
@@ -9,7 +10,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from covey.kernels import logprobs
+from covey import devices
+from covey.kernels import layer, logprobs
 from covey.kernels.decode_attention import PAGE_SIZE, LayerCache, Paging, decode_attention
 from covey.kernels.packed_attention import Packing, Segment, packed_attention
 from covey.kernels.sampling import Controls, sample, torch_sample
@@ -51,6 +53,7 @@ def dense_attention(query, key, value, scale, window, softcap):
 @pytest.mark.parametrize(("heads", "key_heads", "dim", "window", "softcap"), ATTENTION_CASES)
 def test_packed_attention_equals_each_sequence_alone(kernel_device, dtype, heads, key_heads, dim, window, softcap):
     segments = [Segment(70), Segment(3, 0), Segment(66, 0), Segment(1, 0), Segment(5), Segment(1), Segment(40, 5)]
+    segments += [Segment(100), Segment(140, 7), Segment(30, 7)]  # long enough for tiles that need no mask
     lengths = [segment.length for segment in segments]
     inputs = [torch.randn(sum(lengths), count, dim).to(dtype) for count in (heads, key_heads, key_heads)]
     grad_output = torch.randn_like(inputs[0])
@@ -75,9 +78,11 @@ def test_packed_attention_equals_each_sequence_alone(kernel_device, dtype, heads
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(("heads", "key_heads", "dim", "window", "softcap"), ATTENTION_CASES)
+@pytest.mark.parametrize("num_processors", [1, 100], ids=["whole", "spans"])
 def test_decode_attention_reads_and_extends_scattered_pages(
-    kernel_device, dtype, heads, key_heads, dim, window, softcap
+    kernel_device, monkeypatch, num_processors, dtype, heads, key_heads, dim, window, softcap
 ):
+    monkeypatch.setattr(devices, "num_processors", lambda _: num_processors)
     prompt_lengths, depths = [5, 16, 37, 1], [5, 31, 190, 16]
     pages = torch.randperm(4 * 14).view(4, 14)
     cache = LayerCache(key_heads, dim, dtype, kernel_device)
@@ -96,6 +101,56 @@ def test_decode_attention_reads_and_extends_scattered_pages(
         new = [torch.stack([sequence[i][step - 2] for sequence in sequences]).to(kernel_device) for i in range(3)]
         output = decode_attention(*new, cache, paging, 0.3, window, softcap)
         assert_near(output, torch.stack([x[step - 2] for x in expected]), dtype)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("num_tokens", [3, 70, *(pytest.param(n, marks=pytest.mark.gpu) for n in (30, 200, 700))])
+def test_projections_equal_plain_products(kernel_device, monkeypatch, dtype, num_tokens):
+    monkeypatch.setattr(devices, "num_processors", lambda _: 100)
+    inputs = torch.randn(num_tokens, 600).to(dtype)
+    weights = [(torch.randn(height, 600) / 20).to(dtype) for height in (72, 40, 40)]
+    biases = [torch.randn(len(weight)).to(dtype) for weight in weights]
+    exact = [inputs.double() @ weight.double().T for weight in weights]
+    inputs, weights = inputs.to(kernel_device), [weight.to(kernel_device) for weight in weights]
+
+    for actual, expected in zip(layer.project_heads(inputs, weights, [None] * 3), exact, strict=True):
+        assert_near(actual, expected, dtype)
+    with_biases = layer.project_heads(inputs, weights, [bias.to(kernel_device) for bias in biases])
+    for actual, expected, bias in zip(with_biases, exact, biases, strict=True):
+        assert_near(actual, expected + bias, dtype)
+    assert_near(layer.project_in_parts(inputs, weights[0]).sum(0), exact[0], dtype)
+    assert_near(layer.project_gated(inputs, *weights[1:]), exact[1] * exact[1].sigmoid() * exact[2], dtype)
+    monkeypatch.setattr(layer, "MOST_TOKENS", 0)
+    assert_near(layer.project_gated(inputs, *weights[1:]), exact[1] * exact[1].sigmoid() * exact[2], dtype)
+
+
+def normalized(values, weight):
+    return values / (values.square().mean(-1, keepdim=True) + 0.1).sqrt() * weight
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("num_parts", [1, 3])
+def test_a_norm_first_adds_every_part_to_the_stream(kernel_device, dtype, num_parts):
+    stream, parts, weight = torch.randn(5, 72), torch.randn(num_parts, 5, 72).to(dtype), torch.randn(72).to(dtype)
+    total = stream.double() + parts.double().sum(0)
+    stream = stream.to(kernel_device)
+    output = layer.add_and_norm(stream, parts.to(kernel_device), weight.to(kernel_device), 0.1)
+    assert_near(stream, total, torch.float32)
+    assert_near(output, normalized(total, weight.double()), dtype)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("with_norms", [False, True])
+def test_rotating_is_multiplying_complex_numbers(kernel_device, dtype, with_norms):
+    states, norms = [torch.randn(5, n, 24).to(dtype) for n in (3, 2)], [torch.randn(24).to(dtype) for _ in range(2)]
+    angles = 3 * torch.randn(5, 12)
+    ours = [each.to(kernel_device, copy=True) for each in states]
+    tables = [table.repeat(1, 2).to(kernel_device, dtype) for table in (angles.cos(), angles.sin())]
+    layer.rotate(*ours, *tables, tuple(n.to(kernel_device) for n in norms) if with_norms else None, 0.1)
+    for actual, each, norm in zip(ours, states, norms, strict=True):
+        exact = normalized(each.double(), norm.double()) if with_norms else each.double()
+        turned = torch.complex(*exact.chunk(2, -1)) * (1j * angles.double()[:, None]).exp()
+        assert_near(actual, torch.cat([turned.real, turned.imag], -1), dtype)
 
 
 def controls(rows, device, temperature=1.0, top_k=0, top_p=1.0):
@@ -171,7 +226,8 @@ def test_nan_logits_give_a_real_token_and_a_nan_logprob(kernel_device):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("vocabulary", [Vocabulary(4400), Vocabulary(4130, softcap=3.0)])
-def test_m3_chunked_scores_equal_the_direct_ones(kernel_device, monkeypatch, dtype, vocabulary):
+@pytest.mark.parametrize("keep", [False, True])
+def test_m3_chunked_scores_equal_the_direct_ones(kernel_device, monkeypatch, dtype, vocabulary, keep):
     monkeypatch.setattr(logprobs, "TRITON_CHUNK", 130 * 2304)
     monkeypatch.setattr(logprobs, "TORCH_CHUNK", 130 * 128)
     inputs = [torch.randn(130, 16).to(dtype), (torch.randn(4400, 16) / 2).to(dtype)]
@@ -186,7 +242,7 @@ def test_m3_chunked_scores_equal_the_direct_ones(kernel_device, monkeypatch, dty
     expected.backward(grads.double())
 
     ours = [x.to(kernel_device).requires_grad_() for x in inputs]
-    scores = torch.stack(logprobs.token_scores(*ours, targets.to(kernel_device), vocabulary, 0.7))
+    scores = torch.stack(logprobs.token_scores(*ours, targets.to(kernel_device), vocabulary, 0.7, keep))
     scores.backward(grads.to(kernel_device))
 
     for actual, wanted in [
@@ -238,5 +294,7 @@ def test_every_kernel_compiles_and_fits_in_100_kb_of_shared_memory():
     result = subprocess.run([sys.executable, script], env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     kernels = [line.split() for line in result.stdout.splitlines()]
-    assert len(kernels) == 2 * len({name for name, _ in kernels}) == 18
+    sources = Path(layer.__file__).with_name("triton").glob("*.py")
+    defined = {name for source in sources for name in re.findall(r"def (\w+_kernel)\(", source.read_text())}
+    assert {name for name, _ in kernels} == defined
     assert max(int(size) for _, size in kernels) <= 99 * 1024

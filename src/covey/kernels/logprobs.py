@@ -2,6 +2,7 @@
 
 The forward pass walks over tokens, since each needs its whole row. The backward pass computes the logits again and
 walks over the vocabulary, since each slice of the weight's gradient is then written once, by one matrix product.
+Where memory is plentiful, the table can be kept instead, which saves one product in four.
 """
 
 from typing import Any, NamedTuple
@@ -23,10 +24,11 @@ class TokenScores(NamedTuple):
 
 
 def token_scores(
-    hidden: Tensor, weight: Tensor, targets: Tensor, vocabulary: Vocabulary, temperature: float
+    hidden: Tensor, weight: Tensor, targets: Tensor, vocabulary: Vocabulary, temperature: float, keep: bool = False
 ) -> TokenScores:
     """Score `targets`, [tokens], under the logits `hidden @ weight.T`. Both results are fp32 and differentiable."""
-    return TokenScores(*_ChunkedScores.apply(hidden, weight, targets, vocabulary, temperature))
+    scores = _KeptScores if keep and torch.is_grad_enabled() else _ChunkedScores
+    return TokenScores(*scores.apply(hidden, weight, targets, vocabulary, temperature))
 
 
 def direct_token_scores(logits: Tensor, targets: Tensor, vocabulary: Vocabulary, temperature: float) -> TokenScores:
@@ -67,6 +69,28 @@ class _ChunkedScores(torch.autograd.Function):
             if grad_weight is not None:
                 torch.mm(grad_logits.T, hidden, out=grad_weight[first : first + columns])
         return grad_hidden.to(hidden.dtype), grad_weight, None, None, None
+
+
+class _KeptScores(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, vocabulary: Vocabulary, temperature: float
+    ) -> tuple[Tensor, Tensor]:
+        reduce_rows, _, _ = _implementation(hidden.device)
+        logits = hidden @ weight.T
+        logprob, entropy, logsumexp = reduce_rows(logits, targets, vocabulary, temperature)
+        ctx.save_for_backward(hidden, weight, targets, entropy, logsumexp, logits)
+        ctx.distribution = vocabulary, temperature
+        return logprob, entropy
+
+    @staticmethod
+    def backward(ctx: Any, grad_logprob: Tensor, grad_entropy: Tensor) -> tuple[Tensor | None, ...]:
+        """It may overwrite the logits, so it can run only once."""
+        hidden, weight, targets, entropy, logsumexp, logits = ctx.saved_tensors
+        _, differentiate, _ = _implementation(hidden.device)
+        per_token = torch.stack([logsumexp, entropy, grad_logprob, grad_entropy])
+        grad_logits = differentiate(logits, 0, targets, per_token, *ctx.distribution)
+        return grad_logits @ weight, grad_logits.T @ hidden if ctx.needs_input_grad[1] else None, None, None, None
 
 
 def _implementation(device: torch.device) -> tuple[Any, Any, int]:

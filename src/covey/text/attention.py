@@ -79,7 +79,27 @@ def attach_caches(model: CausalModel) -> list[LayerCache]:
     return caches
 
 
-def _attend(
+def attend(
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    layout: Layout,
+    scale: float,
+    window: int = 0,
+    softcap: float = 0.0,
+) -> Tensor:
+    """Each tensor is [tokens, heads, dim]. `module` is the layer's attention, which holds its cache."""
+    assert not isinstance(layout, Survey)
+    if isinstance(layout, Paging):
+        return decode_attention(query, key, value, module.covey_cache, layout, scale, window, softcap)
+    if isinstance(layout, Filling):
+        module.covey_cache.write(layout.slots, key, value)
+        layout = layout.packing
+    return packed_attention(query, key, value, layout, scale, window, softcap)
+
+
+def _attention_interface(
     module: Any,
     query: Tensor,
     key: Tensor,
@@ -92,18 +112,12 @@ def _attend(
     softcap: float | None = None,
     **options: Any,
 ) -> tuple[Tensor, None]:
-    layout = covey_layout
     query, key, value = (states[0].transpose(0, 1) for states in (query, key, value))
-    settings = query.shape[-1] ** -0.5 if scaling is None else scaling, sliding_window or 0, softcap or 0.0
-    if isinstance(layout, Survey):
-        layout.calls.append(Call(module, key, value, attention_mask, sliding_window, options))
+    if isinstance(covey_layout, Survey):
+        covey_layout.calls.append(Call(module, key, value, attention_mask, sliding_window, options))
         return value.new_zeros(1, *query.shape[:2], value.shape[2]), None
-    if isinstance(layout, Paging):
-        return decode_attention(query, key, value, module.covey_cache, layout, *settings)[None], None
-    if isinstance(layout, Filling):
-        module.covey_cache.write(layout.slots, key, value)
-        layout = layout.packing
-    return packed_attention(query, key, value, layout, *settings)[None], None
+    scale = query.shape[-1] ** -0.5 if scaling is None else scaling
+    return attend(module, query, key, value, covey_layout, scale, sliding_window or 0, softcap or 0.0)[None], None
 
 
-transformers.AttentionInterface.register("covey", _attend)
+transformers.AttentionInterface.register("covey", _attention_interface)

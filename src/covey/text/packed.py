@@ -1,4 +1,4 @@
-"""The trainer's fast path: no padding, each prompt once for all its responses, and no table of logits."""
+"""The trainer's fast path: no padding, each prompt once for all its responses, and logits only where they fit."""
 
 from collections.abc import Iterator, Sequence
 from itertools import groupby
@@ -77,11 +77,13 @@ class PackedModel(Packed):
     def __init__(self, model: CausalModel, vocabulary: Vocabulary, temperature: float) -> None:
         super().__init__(model)
         self.vocabulary, self.temperature = vocabulary, temperature
+        self.keeps_logits = False  # for the backward pass, which otherwise computes them again
 
     def forward(self, samples: Sequence[TextSample]) -> TokenScores:
         """The scores of the responses' tokens."""
         targets, head = self.join([sample.response_ids for sample in samples]), self.model.get_output_embeddings()
-        scores = token_scores(self.predictors(samples), head.weight, targets, self.vocabulary, self.temperature)
+        hidden = self.predictors(samples)
+        scores = token_scores(hidden, head.weight, targets, self.vocabulary, self.temperature, self.keeps_logits)
         return TokenScores(*self.to_rows(scores, samples))
 
 

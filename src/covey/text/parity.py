@@ -19,6 +19,7 @@ from covey import devices
 from covey.errors import UserError
 from covey.kernels.sampling import Controls, sample
 from covey.kernels.vocabulary import Vocabulary
+from covey.text import fused
 from covey.text.attention import Call, survey, use_our_attention
 from covey.text.engine.engine import Engine, Generator
 from covey.text.engine.paged import Capacity, PagedGenerator
@@ -70,7 +71,8 @@ def fast_path_obstacle(model: CausalModel, vocabulary: Vocabulary, longest_seque
             return obstacle
         lengths = SHORT_PROMPTS if _passes_its_windows(calls, config) else _reaching_prompts(config, longest_sequence)
         capacity = Capacity(max(lengths) + RESPONSE_LENGTH, max_sequences=2 * len(lengths))
-        samples, drawn = _generate(PagedGenerator(twin(fast), vocabulary, capacity), vocabulary.size, lengths)
+        generator = PagedGenerator(twin(fast), vocabulary, capacity, fused.fits(fast))
+        samples, drawn = _generate(generator, vocabulary.size, lengths)
         with torch.no_grad():
             packed = PackedModel(fast, vocabulary, temperature=1)(samples).logprob.cpu()
         gap = _gap(model, vocabulary.size, samples, torch.stack([drawn, packed]))

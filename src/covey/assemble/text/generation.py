@@ -1,13 +1,13 @@
 """The generator that suits a loaded policy and its device."""
 
 import logging
-from typing import Any
+from dataclasses import replace
 
 from covey import devices
 from covey.assemble.text.loading import Loaded
 from covey.assemble.text.preparation import Preparation
 from covey.kernels.vocabulary import Vocabulary
-from covey.text import models
+from covey.text import fused, models
 from covey.text.engine.engine import Generator
 from covey.text.engine.paged import Capacity, PagedGenerator
 from covey.text.engine.plain import PlainGenerator
@@ -29,12 +29,16 @@ def build_generator(preparation: Preparation, policy: Loaded, vocabulary: Vocabu
             logger.warning("system.cache_tokens has no effect on the plain path.")
         return PlainGenerator(model, vocabulary.size, max_sequences, policy.plain.batching)
 
-    tuning: dict[str, Any] = {"max_fill_tokens": 16_384, "burst": 8, "memory_share": 0.9} if on_accelerator else {}
-    capacity = Capacity(plan.longest_sequence, max_sequences, settings.cache_tokens, **tuning)
-    generator = PagedGenerator(model, vocabulary, capacity)
-    if policy.compiles(preparation.recipe):
+    capacity = Capacity(plan.longest_sequence, max_sequences, settings.cache_tokens)
+    if on_accelerator:
+        capacity = replace(capacity, max_fill_tokens=16_384, burst=8, runs_ahead=True, memory_share=0.9)
+    compiles = policy.compiles(preparation.recipe)
+    is_fused = compiles and fused.fits(model)
+    generator = PagedGenerator(model, vocabulary, capacity, is_fused)
+    if compiles:
         logger.info("Compiling. The first step compiles too, so it is slower than the rest.")
-        compile_layers(models.layers_of(model))
+        if not is_fused:
+            compile_layers(models.layers_of(model))
     if settings.graphs and devices.runs_triton(model.device) and not generator.runner.record_graphs():
         logger.warning("Decoding runs without CUDA graphs, because this model's layers wait for the device.")
     return generator

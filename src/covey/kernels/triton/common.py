@@ -1,10 +1,34 @@
 """Pieces that several kernels use."""
 
+from typing import Any
+
+import torch
 import triton
 import triton.language as tl
 
+from covey import devices
+
 # Where a running maximum starts. It is finite so that a tile with nothing visible gives exp(-inf), not exp(nan).
 FLOOR = tl.constexpr(-1e30)
+LOG2_E = tl.constexpr(1.4426950408889634)
+
+
+def early_start(device: torch.device) -> dict[str, Any]:
+    """Launch options for a kernel that calls `wait_for_inputs`."""
+    return {"EARLY": True, "launch_pdl": True} if devices.is_hopper_class(device) else {"EARLY": False}
+
+
+@triton.jit
+def wait_for_inputs(EARLY: tl.constexpr) -> None:
+    """Such a kernel is launched while the one before it still runs, and may touch no memory until this returns."""
+    if EARLY:
+        tl.extra.cuda.gdc_wait()
+        tl.extra.cuda.gdc_launch_dependents()
+
+
+@triton.jit
+def gate(gates: tl.tensor, ups: tl.tensor) -> tl.tensor:
+    return gates * tl.sigmoid(gates) * ups
 
 
 @triton.jit
@@ -30,13 +54,19 @@ def dot(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def score(query: tl.tensor, key: tl.tensor, scale: tl.tensor, SOFTCAP: tl.constexpr) -> tl.tensor:
+    """Attention scores in base 2, since that is the exponential that the hardware has."""
+    return squash(dot(query, tl.trans(key)) * (scale * LOG2_E), SOFTCAP * LOG2_E)
+
+
+@triton.jit
 def attend(
     scores: tl.tensor, value: tl.tensor, peak: tl.tensor, total: tl.tensor, output: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Fold one tile of keys into a running softmax: its largest score, its denominator and its numerator."""
     new_peak = tl.maximum(peak, tl.max(scores, 1))
-    weights = tl.exp(scores - new_peak[:, None])
-    decay = tl.exp(peak - new_peak)
+    weights = tl.exp2(scores - new_peak[:, None])
+    decay = tl.exp2(peak - new_peak)
     return new_peak, total * decay + tl.sum(weights, 1), output * decay[:, None] + dot(weights, value)
 
 

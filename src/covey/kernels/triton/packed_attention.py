@@ -13,7 +13,17 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from covey.kernels.triton.common import FLOOR, attend, dot, load_heads, squash, store_heads, through_squash, tile_width
+from covey.kernels.triton.common import (
+    FLOOR,
+    LOG2_E,
+    attend,
+    dot,
+    load_heads,
+    score,
+    store_heads,
+    through_squash,
+    tile_width,
+)
 
 
 def forward(
@@ -22,9 +32,9 @@ def forward(
     num_tokens, num_heads, _ = query.shape
     output = torch.empty_like(query)
     logsumexp = query.new_empty((num_heads, num_tokens), dtype=torch.float32)
-    options = _options(query, key, window, softcap)
-    grid = (triton.cdiv(num_tokens, options["TILE"]), num_heads)
-    _forward_kernel[grid](query, key, value, table, output, logsumexp, num_tokens, scale, **options)
+    options, tiles = _options(query, key, window, softcap), _tiles(query, "forward")
+    grid = (triton.cdiv(num_tokens, tiles["TILE"]) * num_heads,)
+    _forward_kernel[grid](query, key, value, table, output, logsumexp, num_tokens, scale, **options, **tiles)
     return output, logsumexp
 
 
@@ -44,27 +54,28 @@ def backward(
     grad_query, grad_key, grad_value = torch.empty_like(query), torch.empty_like(key), torch.empty_like(value)
     delta = torch.empty_like(logsumexp)  # output · grad_output: the first kernel writes it, and the second reads it
     options = _options(query, key, window, softcap)
-    num_tiles = triton.cdiv(num_tokens, options["TILE"])
     shared = (query, key, value, table, grad_output, logsumexp, delta)
-    _query_grad_kernel[num_tiles, num_heads](*shared, output, grad_query, num_tokens, scale, **options)
-    _key_grad_kernel[num_tiles, key.shape[1]](*shared, grad_key, grad_value, num_tokens, scale, **options)
+    tiles = _tiles(query, "queries")
+    grid = (triton.cdiv(num_tokens, tiles["TILE"]) * num_heads,)
+    _query_grad_kernel[grid](*shared, output, grad_query, num_tokens, scale, **options, **tiles)
+    tiles = _tiles(query, "keys")
+    grid = (triton.cdiv(num_tokens, tiles["TILE"]) * key.shape[1],)
+    _key_grad_kernel[grid](*shared, grad_key, grad_value, num_tokens, scale, **options, **tiles)
     return grad_query, grad_key, grad_value
 
 
 def _options(query: Tensor, key: Tensor, window: int, softcap: float) -> dict[str, Any]:
-    width = tile_width(query.shape[2])
-    row_bytes = width * query.element_size()
-    return {
-        "HEADS": query.shape[1],
-        "KEY_HEADS": key.shape[1],
-        "DIM": query.shape[2],
-        "WIDTH": width,
-        "WINDOW": window,
-        "SOFTCAP": softcap,
-        # Sized for 100 KB of shared memory, the least that a card with bf16 has.
-        "TILE": 64 if row_bytes <= 256 and query.element_size() == 2 else 32 if row_bytes <= 512 else 16,
-        "num_stages": 3 if row_bytes <= 128 else 2,
-    }
+    _, num_heads, dim = query.shape
+    sizes = {"HEADS": num_heads, "KEY_HEADS": key.shape[1], "DIM": dim, "WIDTH": tile_width(dim)}
+    return {**sizes, "WINDOW": window, "SOFTCAP": softcap}
+
+
+def _tiles(query: Tensor, kernel: str) -> dict[str, Any]:
+    """A program owns TILE tokens, and walks over those on the other side STEP at a time."""
+    row_bytes = tile_width(query.shape[2]) * query.element_size()
+    # Sized for 100 KB of shared memory, the least that a card with bf16 has.
+    side = 64 if row_bytes <= 256 and query.element_size() == 2 else 32 if row_bytes <= 512 else 16
+    return {"TILE": side, "STEP": side, "num_stages": 3 if row_bytes <= 128 else 2}
 
 
 @triton.jit
@@ -82,24 +93,46 @@ def _key_runs(
 
 
 @triton.jit
-def _keys_of_runs(
-    start: tl.tensor, prompt_start: tl.tensor, prompt_end: tl.tensor, own_start: tl.tensor, TILE: tl.constexpr
+def _num_clear_keys(
+    table: tl.tensor, first: tl.tensor, num_tokens: tl.tensor, WINDOW: tl.constexpr, TILE: tl.constexpr
 ) -> tl.tensor:
-    """TILE keys from the two runs, laid end to end."""
-    keys = prompt_start + start + tl.arange(0, TILE)
+    """How many keys, from the start of the two runs, every query in the tile sees. They need no mask."""
+    prompt_start, prompt_end, own_start = _key_runs(table, first, num_tokens, 0)
+    _, last_prompt_end, last_own_start = _key_runs(table, tl.minimum(first + TILE, num_tokens) - 1, num_tokens, 0)
+    in_prompt = tl.where(last_prompt_end == prompt_end, prompt_end - prompt_start, 0)
+    return 0 if WINDOW else in_prompt + tl.where(last_own_start == own_start, first - own_start, 0)
+
+
+@triton.jit
+def _keys_of_runs(
+    start: tl.tensor, prompt_start: tl.tensor, prompt_end: tl.tensor, own_start: tl.tensor, STEP: tl.constexpr
+) -> tl.tensor:
+    """STEP keys from the two runs, laid end to end."""
+    keys = prompt_start + start + tl.arange(0, STEP)
     return tl.where(keys < prompt_end, keys, keys - prompt_end + own_start)
 
 
 @triton.jit
-def _is_visible(
-    table: tl.tensor, queries: tl.tensor, keys: tl.tensor, num_tokens: tl.tensor, WINDOW: tl.constexpr
+def _seen_until(table: tl.tensor, keys: tl.tensor, num_tokens: tl.tensor) -> tl.tensor:
+    return tl.load(table + num_tokens + keys, keys < num_tokens, other=0)
+
+
+@triton.jit
+def _mask(
+    scores: tl.tensor,
+    table: tl.tensor,
+    queries: tl.tensor,
+    keys: tl.tensor,
+    seen_until: tl.tensor,
+    num_tokens: tl.tensor,
+    WINDOW: tl.constexpr,
 ) -> tl.tensor:
-    """`queries` and `keys` are a row and a column, in either order."""
-    visible = (keys <= queries) & (queries < tl.load(table + num_tokens + keys, keys < num_tokens, other=0))
+    """`queries` and `keys` are a row and a column, in either order. `seen_until` lies as `keys` does."""
+    visible = (keys <= queries) & (queries < seen_until)
     if WINDOW:
         query_depths = tl.load(table + queries, queries < num_tokens, other=0)
         visible &= query_depths - tl.load(table + keys, keys < num_tokens, other=0) < WINDOW
-    return visible
+    return tl.where(visible, scores, -float("inf"))
 
 
 @triton.jit(do_not_specialize=["num_tokens"])
@@ -119,27 +152,30 @@ def _forward_kernel(
     WINDOW: tl.constexpr,
     SOFTCAP: tl.constexpr,
     TILE: tl.constexpr,
+    STEP: tl.constexpr,
 ) -> None:
-    first, head = tl.program_id(0) * TILE, tl.program_id(1)
+    first, head = tl.program_id(0) // HEADS * TILE, tl.program_id(0) % HEADS
     key_head = head // (HEADS // KEY_HEADS)
     queries = first + tl.arange(0, TILE)
     query = load_heads(query_ptr, queries * HEADS + head, queries < num_tokens, DIM, WIDTH)
     prompt_start, prompt_end, own_start = _key_runs(table, first, num_tokens, WINDOW)
+    num_clear = _num_clear_keys(table, first, num_tokens, WINDOW, TILE)
 
     peak = tl.full([TILE], FLOOR, tl.float32)
     total = tl.zeros([TILE], tl.float32)
     output = tl.zeros([TILE, WIDTH], tl.float32)
-    for start in range(0, prompt_end - prompt_start + first + TILE - own_start, TILE):
-        keys = _keys_of_runs(start, prompt_start, prompt_end, own_start, TILE)
+    for start in range(0, prompt_end - prompt_start + first + TILE - own_start, STEP):
+        keys = _keys_of_runs(start, prompt_start, prompt_end, own_start, STEP)
         key = load_heads(key_ptr, keys * KEY_HEADS + key_head, keys < num_tokens, DIM, WIDTH)
         value = load_heads(value_ptr, keys * KEY_HEADS + key_head, keys < num_tokens, DIM, WIDTH)
-        scores = squash(dot(query, tl.trans(key)) * scale, SOFTCAP)
-        visible = _is_visible(table, queries[:, None], keys[None, :], num_tokens, WINDOW)
-        peak, total, output = attend(tl.where(visible, scores, -float("inf")), value, peak, total, output)
+        scores, seen_until = score(query, key, scale, SOFTCAP), _seen_until(table, keys, num_tokens)
+        if start + STEP > num_clear:
+            scores = _mask(scores, table, queries[:, None], keys[None, :], seen_until[None, :], num_tokens, WINDOW)
+        peak, total, output = attend(scores, value, peak, total, output)
 
     total = tl.where(queries < num_tokens, total, 1.0)
     store_heads(output_ptr, queries * HEADS + head, queries < num_tokens, output / total[:, None], DIM, WIDTH)
-    tl.store(logsumexp_ptr + head * num_tokens + queries, peak + tl.log(total), queries < num_tokens)
+    tl.store(logsumexp_ptr + head * num_tokens + queries, peak + tl.log2(total), queries < num_tokens)
 
 
 @triton.jit(do_not_specialize=["num_tokens"])
@@ -162,8 +198,9 @@ def _query_grad_kernel(
     WINDOW: tl.constexpr,
     SOFTCAP: tl.constexpr,
     TILE: tl.constexpr,
+    STEP: tl.constexpr,
 ) -> None:
-    first, head = tl.program_id(0) * TILE, tl.program_id(1)
+    first, head = tl.program_id(0) // HEADS * TILE, tl.program_id(0) % HEADS
     key_head = head // (HEADS // KEY_HEADS)
     queries = first + tl.arange(0, TILE)
     rows, real = queries * HEADS + head, queries < num_tokens
@@ -173,17 +210,20 @@ def _query_grad_kernel(
     tl.store(delta_ptr + head * num_tokens + queries, delta, real)
     logsumexp = tl.load(logsumexp_ptr + head * num_tokens + queries, real, other=0.0)
     prompt_start, prompt_end, own_start = _key_runs(table, first, num_tokens, WINDOW)
+    num_clear = _num_clear_keys(table, first, num_tokens, WINDOW, TILE)
 
     grad_query = tl.zeros([TILE, WIDTH], tl.float32)
-    for start in range(0, prompt_end - prompt_start + first + TILE - own_start, TILE):
-        keys = _keys_of_runs(start, prompt_start, prompt_end, own_start, TILE)
+    for start in range(0, prompt_end - prompt_start + first + TILE - own_start, STEP):
+        keys = _keys_of_runs(start, prompt_start, prompt_end, own_start, STEP)
         key = load_heads(key_ptr, keys * KEY_HEADS + key_head, keys < num_tokens, DIM, WIDTH)
         value = load_heads(value_ptr, keys * KEY_HEADS + key_head, keys < num_tokens, DIM, WIDTH)
-        scores = squash(dot(query, tl.trans(key)) * scale, SOFTCAP)
-        visible = _is_visible(table, queries[:, None], keys[None, :], num_tokens, WINDOW)
-        weights = tl.exp(tl.where(visible, scores - logsumexp[:, None], -float("inf")))
-        grad_scores = weights * (dot(grad_output, tl.trans(value)) - delta[:, None])
-        grad_query += dot(through_squash(grad_scores, scores, SOFTCAP), key)
+        scores, seen_until = score(query, key, scale, SOFTCAP), _seen_until(table, keys, num_tokens)
+        grad_weights = dot(grad_output, tl.trans(value))
+        shifted = scores - logsumexp[:, None]
+        if start + STEP > num_clear:
+            shifted = _mask(shifted, table, queries[:, None], keys[None, :], seen_until[None, :], num_tokens, WINDOW)
+        grad_scores = tl.exp2(shifted) * (grad_weights - delta[:, None])
+        grad_query += dot(through_squash(grad_scores, scores, SOFTCAP * LOG2_E), key)
 
     store_heads(grad_query_ptr, rows, real, grad_query * scale, DIM, WIDTH)
 
@@ -208,30 +248,37 @@ def _key_grad_kernel(
     WINDOW: tl.constexpr,
     SOFTCAP: tl.constexpr,
     TILE: tl.constexpr,
+    STEP: tl.constexpr,
 ) -> None:
-    first, key_head = tl.program_id(0) * TILE, tl.program_id(1)
+    first, key_head = tl.program_id(0) // KEY_HEADS * TILE, tl.program_id(0) % KEY_HEADS
     keys = first + tl.arange(0, TILE)
     rows, real = keys * KEY_HEADS + key_head, keys < num_tokens
     key = load_heads(key_ptr, rows, real, DIM, WIDTH)
     value = load_heads(value_ptr, rows, real, DIM, WIDTH)
-    num_query_tiles = tl.cdiv(tl.max(tl.load(table + num_tokens + keys, real, other=0), 0) - first, TILE)
+    seen_until = _seen_until(table, keys, num_tokens)
+    num_steps = tl.cdiv(tl.max(seen_until, 0) - first, STEP)
+    clear_until = 0 if WINDOW else tl.min(seen_until, 0)  # queries between the tile and this see all of its keys
 
     grad_key = tl.zeros([TILE, WIDTH], tl.float32)
     grad_value = tl.zeros([TILE, WIDTH], tl.float32)
     SHARING: tl.constexpr = HEADS // KEY_HEADS
-    for index in range(num_query_tiles * SHARING):
+    for index in range(num_steps * SHARING):
         head = key_head * SHARING + index % SHARING
-        queries = first + index // SHARING * TILE + tl.arange(0, TILE)
+        start = first + index // SHARING * STEP
+        queries = start + tl.arange(0, STEP)
         query = load_heads(query_ptr, queries * HEADS + head, queries < num_tokens, DIM, WIDTH)
         grad_output = load_heads(grad_output_ptr, queries * HEADS + head, queries < num_tokens, DIM, WIDTH)
         logsumexp = tl.load(logsumexp_ptr + head * num_tokens + queries, queries < num_tokens, other=0.0)
         delta = tl.load(delta_ptr + head * num_tokens + queries, queries < num_tokens, other=0.0)
-        scores = squash(dot(key, tl.trans(query)) * scale, SOFTCAP)  # [keys, queries], which saves two transposes
-        visible = _is_visible(table, queries[None, :], keys[:, None], num_tokens, WINDOW)
-        weights = tl.exp(tl.where(visible, scores - logsumexp[None, :], -float("inf")))
+        scores = score(key, query, scale, SOFTCAP)  # [keys, queries], which saves two transposes
+        grad_weights = dot(value, tl.trans(grad_output))
+        shifted = scores - logsumexp[None, :]
+        if (start < first + TILE) | (start + STEP > clear_until):
+            shifted = _mask(shifted, table, queries[None, :], keys[:, None], seen_until[:, None], num_tokens, WINDOW)
+        weights = tl.exp2(shifted)
         grad_value += dot(weights, grad_output)
-        grad_scores = weights * (dot(value, tl.trans(grad_output)) - delta[None, :])
-        grad_key += dot(through_squash(grad_scores, scores, SOFTCAP), query)
+        grad_scores = weights * (grad_weights - delta[None, :])
+        grad_key += dot(through_squash(grad_scores, scores, SOFTCAP * LOG2_E), query)
 
     store_heads(grad_key_ptr, rows, real, grad_key * scale, DIM, WIDTH)
     store_heads(grad_value_ptr, rows, real, grad_value, DIM, WIDTH)

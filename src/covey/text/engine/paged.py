@@ -1,15 +1,20 @@
-"""The fast generator: continuous batching over a paged cache. A step is schedule, run, record."""
+"""The fast generator: continuous batching over a paged cache. A step is schedule, run, record.
+
+On an accelerator, what a step records is what the step before it launched. So the device always has work queued while
+the host reads tokens, finishes groups and plans.
+"""
 
 import asyncio
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from covey import devices
 from covey.errors import UserError
 from covey.kernels.vocabulary import Vocabulary
 from covey.text.engine.requests import Response
-from covey.text.engine.runner import Runner
-from covey.text.engine.scheduler import Scheduler, least_pages, pages_for
+from covey.text.engine.runner import Drawn, Runner
+from covey.text.engine.scheduler import Running, Scheduler, least_pages, pages_for
 from covey.text.models import CausalModel, layer_bytes_per_token
 
 
@@ -19,18 +24,26 @@ class Capacity:
     max_sequences: int
     cache_tokens: int | None = None  # by default, what the sequences can use or the memory holds
     max_fill_tokens: int = 2048  # in one forward pass
-    # Decoding steps between looks at the result. A longer burst stops the device less often, but carries responses
-    # that have ended for longer.
+    # Decoding steps between looks at the result. A longer burst costs the host less, but carries responses that have
+    # ended for longer.
     burst: int = 1
+    runs_ahead: bool = False  # launch each burst before reading the last one's tokens
     memory_share: float = 0.5  # for the cache, of what is free beside the forward passes
 
 
+class _Launch(NamedTuple):
+    entries: list[Running]
+    drawn: Drawn
+    version: int
+
+
 class PagedGenerator:
-    def __init__(self, model: CausalModel, vocabulary: Vocabulary, capacity: Capacity) -> None:
+    def __init__(self, model: CausalModel, vocabulary: Vocabulary, capacity: Capacity, fused: bool = False) -> None:
         """`model` must use our attention, and be this generator's alone."""
         self.model, self.capacity = model, capacity
-        self.runner = Runner(model, vocabulary, capacity.max_sequences, capacity.longest_sequence)
+        self.runner = Runner(model, vocabulary, capacity.max_sequences, capacity.longest_sequence, fused)
         self.scheduler: Scheduler | None = None  # it exists exactly while the cache does
+        self._unread: list[_Launch] = []
         # One layer's activations for a fill; and logits twice over, since the graphs keep a table of their own.
         fill_bytes = max(capacity.max_fill_tokens, capacity.longest_sequence) * layer_bytes_per_token(
             model, model.dtype
@@ -51,23 +64,24 @@ class PagedGenerator:
         assert scheduler is not None
         if cancelled := scheduler.retire():
             return cancelled
+        launches = []
         with devices.current(self.model.device):
-            if prefixes := scheduler.admit():
-                responses = [response for prefix in prefixes for response in prefix.readers]
-                drawn = self.runner.fill(prefixes)
-            elif running := scheduler.reserve(self.capacity.burst):
-                responses = [entry.response for entry in running]
-                drawn = self.runner.decode(running, min(self.capacity.burst, max(r.remaining for r in responses)))
-            else:
-                return []
-        # Waiting in another thread leaves the loop free to decode text and send it for scoring while the device works.
-        tokens, logprobs = await asyncio.to_thread(lambda: [part.cpu().tolist() for part in drawn])
-        for response, new_tokens, new_logprobs in zip(responses, tokens, logprobs, strict=True):
-            response.extend(new_tokens, new_logprobs, version)
+            while entries := scheduler.admit():
+                launches.append(_Launch(entries, self.runner.fill(entries), version))
+            if (burst := scheduler.advance(self.capacity.burst)).entries:
+                launches.append(_Launch(burst.entries, self.runner.decode(burst), version))
+        if self.capacity.runs_ahead:
+            launches, self._unread = self._unread, launches
+        for launch in launches:
+            # Waiting in another thread leaves the loop free to decode text and send it for scoring.
+            tokens, logprobs = await asyncio.to_thread(launch.drawn)
+            for entry, new_tokens, new_logprobs in zip(launch.entries, tokens, logprobs, strict=True):
+                if not entry.interrupted:
+                    entry.response.extend(new_tokens, new_logprobs, launch.version)
         return scheduler.retire()
 
     def release(self) -> None:
-        self.scheduler = None
+        self.scheduler, self._unread = None, []
         self.runner.resize_cache(0)
 
     def _choose_num_pages(self) -> int:

@@ -1,7 +1,8 @@
 """The model's side of generation: filling prefixes, and decoding in bursts.
 
 A decoding step reads its inputs from fixed tensors and leaves the next step's there, so a burst of them runs with no
-word from the host, and each can be the replay of a CUDA graph.
+word from the host, and each can be the replay of a CUDA graph. Each response's latest token stays on the device, so the
+next burst can be launched before the host has read this one.
 """
 
 from bisect import bisect_left
@@ -20,16 +21,13 @@ from covey.kernels.packed_attention import Packing, Segment
 from covey.kernels.sampling import Controls, sample
 from covey.kernels.vocabulary import Vocabulary
 from covey.text.attention import Filling, attach_caches, hidden_states
-from covey.text.engine.requests import Request, Response, controls_of
-from covey.text.engine.scheduler import SCRATCH_PAGE, Prefix, Running, least_pages
+from covey.text.engine.requests import controls_of
+from covey.text.engine.scheduler import SCRATCH_PAGE, Burst, Running, least_pages
+from covey.text.fused import FusedDecoder
 from covey.text.models import CausalModel
 
-
-class Drawn(NamedTuple):
-    """Each is [responses, steps], on the device, and may still be being computed."""
-
-    tokens: Tensor
-    logprobs: Tensor
+# Waits for a launch's tokens and their log-probabilities, each [responses, steps].
+Drawn = Callable[[], tuple[list[list[int]], list[list[float]]]]
 
 
 class _Batch(NamedTuple):
@@ -46,17 +44,48 @@ class _Batch(NamedTuple):
     top_p: Tensor
 
 
-# Fills the rows between a batch's size and its graph's: one token, at depth 0, for ever.
-_PADDING = Running(Response(Request([], [0], max_tokens=2), 0, tokens=[0]), Prefix([], [], []), [SCRATCH_PAGE])
+class _Seats:
+    """The host's copy of what a batch needs to know about each running response.
+
+    The extra last seat fills the rows between a batch's size and its graph's: one token, at depth 0, for ever.
+    """
+
+    def __init__(self, count: int, max_pages: int) -> None:
+        self.padding = count
+        self.pages = np.full((count + 1, max_pages), SCRATCH_PAGE, dtype=np.int32)
+        self._num_pages = [0] * count  # of each row, that are up to date
+        integers = {name: np.zeros(count + 1, np.int64) for name in ("last_depths", "prefix_lengths", "key", "top_k")}
+        self.constants = integers | {name: np.ones(count + 1, np.float32) for name in ("temperature", "top_p")}
+
+    def assign(self, entries: Sequence[Running], controls: Controls) -> None:
+        seats = [entry.seat for entry in entries]
+        self.constants["last_depths"][seats] = [entry.limit - 2 for entry in entries]
+        self.constants["prefix_lengths"][seats] = [len(entry.prefix.tokens) for entry in entries]
+        for name, values in controls._asdict().items():
+            self.constants[name][seats] = values.numpy()
+        for seat in seats:
+            self._num_pages[seat] = 0
+
+    def note_pages(self, entries: Sequence[Running]) -> None:
+        for entry in entries:
+            known, pages = self._num_pages[entry.seat], entry.pages
+            if known < len(pages):
+                self.pages[entry.seat, known : len(pages)] = pages[known:]
+                self._num_pages[entry.seat] = len(pages)
 
 
 class Runner:
-    def __init__(self, model: CausalModel, vocabulary: Vocabulary, max_sequences: int, longest_sequence: int) -> None:
+    def __init__(
+        self, model: CausalModel, vocabulary: Vocabulary, max_sequences: int, longest_sequence: int, fused: bool
+    ) -> None:
         self._model, self._vocabulary, self._device = model, vocabulary, model.device
+        self._hidden_states = FusedDecoder(model) if fused else partial(hidden_states, model)
         self._caches = attach_caches(model)
-        self._max_pages = least_pages(longest_sequence)
         self._sizes = _graph_sizes(max_sequences)
-        self._batch = _Batch(*(rows.to(self._device) for rows in self._describe([_PADDING] * self._sizes[-1])))
+        self._seats = _Seats(max_sequences, least_pages(longest_sequence))
+        self._latest = torch.zeros(max_sequences + 1, dtype=torch.int64, device=self._device)  # each seat's token
+        padding = np.full(self._sizes[-1], self._seats.padding)
+        self._batch = self._describe(padding, np.zeros_like(padding), self._seats.pages.shape[1])
         self._logprobs = torch.zeros(self._sizes[-1], device=self._device)
         self._graphs: dict[int, Callable[[], None]] = {}
 
@@ -81,44 +110,51 @@ class Runner:
         return bool(self._graphs)
 
     @torch.no_grad()
-    def fill(self, prefixes: Sequence[Prefix]) -> Drawn:
-        """Put each prefix in the cache, and draw one token for each of its readers."""
-        upload = partial(devices.upload, device=self._device)
+    def fill(self, entries: Sequence[Running]) -> Drawn:
+        """Put the prefixes of these new responses in the cache, and draw a token for each response."""
+        prefixes = list(dict.fromkeys(entry.prefix for entry in entries))
         lengths = [len(prefix.tokens) for prefix in prefixes]
         slots = [
             (np.array(p.pages)[:, None] * PAGE_SIZE + np.arange(PAGE_SIZE)).ravel()[: len(p.tokens)] for p in prefixes
         ]
         packing = Packing.of([Segment(length) for length in lengths], self._device)
-        ids = upload(torch.from_numpy(np.concatenate([prefix.tokens for prefix in prefixes])))
-        layout = Filling(packing, upload(torch.from_numpy(np.concatenate(slots))))
-        hidden = hidden_states(self._model, ids, packing.depths, layout)
+        ids = self._upload(np.concatenate([prefix.tokens for prefix in prefixes]))
+        hidden = self._hidden_states(ids, packing.depths, Filling(packing, self._upload(np.concatenate(slots))))
 
-        readers = [response for prefix in prefixes for response in prefix.readers]
-        lasts = [end - 1 for prefix, end in zip(prefixes, accumulate(lengths), strict=True) for _ in prefix.readers]
-        positions = upload(torch.tensor([len(response) for response in readers]))
-        controls = Controls(*map(upload, controls_of(readers)))
-        tokens, logprobs = self._draw(hidden[upload(torch.tensor(lasts))], positions, controls)
-        return Drawn(tokens[:, None], logprobs[:, None])
+        ends = dict(zip(prefixes, accumulate(lengths), strict=True))
+        numbers = [(ends[entry.prefix] - 1, len(entry.prefix.tokens), entry.seat) for entry in entries]
+        lasts, positions, seats = (self._upload(np.array(column)) for column in zip(*numbers, strict=True))
+        controls = controls_of([entry.response for entry in entries])
+        self._seats.assign(entries, controls)
+        controls = Controls(*(devices.upload(column, self._device) for column in controls))
+        tokens, logprobs = self._draw(hidden[lasts], positions, controls)
+        self._latest.index_copy_(0, seats, tokens)
+        return _download(tokens[:, None], logprobs[:, None])
 
-    def decode(self, running: Sequence[Running], num_steps: int) -> Drawn:
-        count = len(running)
+    def decode(self, burst: Burst) -> Drawn:
+        count = len(burst.entries)
         size = self._sizes[bisect_left(self._sizes, count)] if self._graphs else count
-        for fixed, rows in zip(self._batch, self._describe([*running, *[_PADDING] * (size - count)]), strict=True):
-            fixed[:size].copy_(rows, non_blocking=True)
+        self._seats.note_pages(burst.entries)
+        seats = np.array([entry.seat for entry in burst.entries] + [self._seats.padding] * (size - count))
+        depths = np.array(burst.depths + [0] * (size - count))
+        rows = self._describe(seats, depths, least_pages(int(depths.max()) + burst.num_steps))
+        for fixed, values in zip(self._batch, rows, strict=True):
+            fixed[tuple(map(slice, values.shape))].copy_(values)
         step = self._graphs.get(size) or partial(self._step, size)
         tokens, logprobs = [], []
-        for _ in range(num_steps):
+        for _ in range(burst.num_steps):
             step()
             tokens.append(self._batch.tokens[:count].clone())
             logprobs.append(self._logprobs[:count].clone())
-        return Drawn(torch.stack(tokens, dim=1), torch.stack(logprobs, dim=1))
+        self._latest.index_copy_(0, self._upload(seats[:count]), tokens[-1])
+        return _download(torch.stack(tokens, dim=1), torch.stack(logprobs, dim=1))
 
     @torch.no_grad()
     def _step(self, size: int) -> None:
         # Detached, so that the compiler takes each for a tensor of its own and not for a view of one of fixed size.
         batch = _Batch(*(rows[:size].detach() for rows in self._batch))
         paging = Paging(batch.pages, batch.prefix_lengths, batch.depths)
-        hidden = hidden_states(self._model, batch.tokens, batch.depths.clone(), paging)
+        hidden = self._hidden_states(batch.tokens, batch.depths.clone(), paging)
         controls = Controls(batch.key, batch.temperature, batch.top_k, batch.top_p)
         positions = batch.depths + 1
         tokens, logprobs = self._draw(hidden, positions, controls)
@@ -129,19 +165,21 @@ class Runner:
     def _draw(self, hidden: Tensor, positions: Tensor, controls: Controls) -> tuple[Tensor, Tensor]:
         return sample(self._model.get_output_embeddings()(hidden), positions, controls, self._vocabulary)
 
-    def _describe(self, running: Sequence[Running]) -> _Batch:
-        pages = np.zeros((len(running), self._max_pages), dtype=np.int32)
-        numbers = []
-        for row, entry in zip(pages, running, strict=True):
-            row[: len(entry.pages)] = entry.pages
-            response = entry.response
-            depth = len(response) - 1
-            numbers.append((response.tokens[-1], depth, depth + response.remaining - 1, len(entry.prefix.tokens)))
-        tokens, depths, last_depths, prefix_lengths = (
-            torch.from_numpy(column.copy()) for column in np.array(numbers).T
+    def _describe(self, seats: np.ndarray, depths: np.ndarray, num_pages: int) -> _Batch:
+        return _Batch(
+            tokens=self._latest[self._upload(seats)],
+            depths=self._upload(depths),
+            pages=self._upload(self._seats.pages[seats, :num_pages]),
+            **{name: self._upload(values[seats]) for name, values in self._seats.constants.items()},
         )
-        controls = controls_of([entry.response for entry in running])
-        return _Batch(tokens, depths, last_depths, prefix_lengths, torch.from_numpy(pages), *controls)
+
+    def _upload(self, values: np.ndarray) -> Tensor:
+        return devices.upload(torch.from_numpy(values), self._device)
+
+
+def _download(tokens: Tensor, logprobs: Tensor) -> Drawn:
+    wait_for_tokens, wait_for_logprobs = devices.download(tokens), devices.download(logprobs)
+    return lambda: (wait_for_tokens().tolist(), wait_for_logprobs().tolist())
 
 
 def _graph_sizes(max_sequences: int) -> list[int]:

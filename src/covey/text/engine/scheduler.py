@@ -3,11 +3,14 @@
 Responses are served in order of arrival. When the pages run out, the youngest gives its own back and goes to the front
 of the queue, to have its tokens so far filled in again as a prompt. The oldest is never interrupted while another is
 running, and the cache holds any one response, so all of them finish.
+
+It plans ahead of the device: a running response's length here counts the tokens that are still being drawn.
 """
 
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from covey.kernels.decode_attention import PAGE_SIZE
 from covey.text.engine.requests import Response
@@ -38,6 +41,16 @@ class Running:
     response: Response
     prefix: Prefix
     pages: list[int]  # the prefix's, then its own
+    seat: int  # its row in the runner's tables
+    length: int  # with the prompt, once all that has been asked of the device is done
+    limit: int  # the length at which it is cut off
+    interrupted: bool = False  # if so, the tokens that were on their way are dropped, and drawn again later
+
+
+class Burst(NamedTuple):
+    entries: list[Running]
+    depths: list[int]  # of each one's latest token, which is the first step's input
+    num_steps: int
 
 
 class Scheduler:
@@ -45,14 +58,14 @@ class Scheduler:
         self.free_pages = list(range(num_pages - 1, SCRATCH_PAGE, -1))
         self.waiting: deque[list[Response]] = deque()  # the responses in an entry have the same tokens
         self.running: list[Running] = []  # oldest first
-        self._max_sequences, self._max_fill_tokens = max_sequences, max_fill_tokens
+        self._free_seats, self._max_fill_tokens = list(range(max_sequences)), max_fill_tokens
 
     def add(self, responses: Sequence[Response]) -> None:
         self.waiting.append(list(responses))
 
-    def admit(self) -> list[Prefix]:
-        """Start what there is room for. Returns the prefixes to fill."""
-        admitted: list[Prefix] = []
+    def admit(self) -> list[Running]:
+        """Start what there is room for, up to one fill's worth. Filling its prefix draws a token for each."""
+        admitted: list[Running] = []
         num_tokens = 0
         while self.waiting:
             members = [response for response in self.waiting[0] if not response.ending]
@@ -62,32 +75,43 @@ class Scheduler:
             length = len(members[0])
             # A page is held back for each running response. Otherwise a newcomer would be filled, then evicted at once.
             spare_pages = len(self.free_pages) - pages_for(length) - len(self.running)
-            room = min(spare_pages, self._max_sequences - len(self.running))
+            room = min(spare_pages, len(self._free_seats))
             if (self.running and room < len(members)) or (admitted and num_tokens + length > self._max_fill_tokens):
                 break
             assert room > 0
             self.waiting[0] = members[room:]  # a group is split only if the whole engine is too small for it
             tokens = members[0].request.prompt_ids + members[0].tokens
             prefix = Prefix(tokens, self._take(pages_for(length)), members[:room])
-            self.running += [Running(response, prefix, list(prefix.pages)) for response in prefix.readers]
-            admitted.append(prefix)
+            for response in prefix.readers:
+                limit = length + response.remaining
+                admitted.append(
+                    Running(response, prefix, list(prefix.pages), self._free_seats.pop(), length + 1, limit)
+                )
+                self.running.append(admitted[-1])
             num_tokens += length
         return admitted
 
-    def reserve(self, num_steps: int) -> list[Running]:
-        """Give each running response the pages for so many more steps. Returns those that still run."""
-        for index, entry in enumerate(self.running):
-            response = entry.response
+    def advance(self, most_steps: int) -> Burst:
+        """Give each running response the pages for so many more steps, and count those steps as taken."""
+        entries, depths, num_steps = [], [], 0
+        for entry in self.running:  # which may lose its youngest as we go
+            steps = min(most_steps, entry.limit - entry.length)
+            if not steps:
+                continue
             # Its latest token is not in the cache yet, and its last never will be.
-            own_tokens = len(response) - 1 + min(num_steps, response.remaining) - len(entry.prefix.tokens)
+            own_tokens = entry.length - 1 + steps - len(entry.prefix.tokens)
             needed = len(entry.prefix.pages) + pages_for(own_tokens) - len(entry.pages)
-            while needed > len(self.free_pages) and index < len(self.running):
-                youngest = self.running.pop()
-                self._free(youngest)
-                self.waiting.appendleft([youngest.response])
-            if needed > 0 and index < len(self.running):
+            while needed > len(self.free_pages) and not entry.interrupted:
+                self._interrupt(self.running.pop())
+            if entry.interrupted:
+                break
+            if needed > 0:
                 entry.pages += self._take(needed)
-        return self.running
+            entries.append(entry)
+            depths.append(entry.length - 1)
+            entry.length += steps
+            num_steps = max(num_steps, steps)
+        return Burst(entries, depths, num_steps)
 
     def retire(self) -> list[Response]:
         """Free the pages of the responses that have ended, and return them."""
@@ -101,7 +125,13 @@ class Scheduler:
     def _take(self, count: int) -> list[int]:
         return [self.free_pages.pop() for _ in range(count)]
 
+    def _interrupt(self, entry: Running) -> None:
+        entry.interrupted = True
+        self._free(entry)
+        self.waiting.appendleft([entry.response])
+
     def _free(self, entry: Running) -> None:
+        self._free_seats.append(entry.seat)
         prefix = entry.prefix
         prefix.readers.remove(entry.response)
         self.free_pages += entry.pages[len(prefix.pages) if prefix.readers else 0 :]

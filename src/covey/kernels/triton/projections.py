@@ -1,0 +1,172 @@
+"""Matrix products for few tokens, where the time goes on launches and on reading the weights.
+
+So matrices that share an input share a launch, and a narrow product is cut along its long side too, until every
+processor has weights to read.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from covey import devices
+from covey.kernels.triton.common import dot, early_start, gate, wait_for_inputs
+
+
+class Tiling(NamedTuple):
+    rows: int
+    columns: int
+    depth: int
+    num_warps: int = 4
+    num_stages: int = 4
+    parts: int = 1  # of the sum along the depth
+
+    def options(self, inputs: Tensor) -> dict[str, Any]:
+        sizes = {"WIDTH": inputs.shape[1], "ROWS": self.rows, "COLUMNS": self.columns, "DEPTH": self.depth}
+        return {**sizes, "num_warps": self.num_warps, "num_stages": self.num_stages, **early_start(inputs.device)}
+
+
+def choose_tiling(inputs: Tensor, num_columns: int, may_split: bool = False) -> Tiling:
+    rows = 16 if len(inputs) <= 16 else 64
+    tiling = Tiling(rows, 32, 256 // inputs.element_size(), num_stages=3)
+    programs = triton.cdiv(len(inputs), rows) * triton.cdiv(num_columns, tiling.columns)
+    parts = min(devices.num_processors(inputs.device) // programs, inputs.shape[1] // 256, 8)
+    return tiling._replace(parts=max(1, parts)) if may_split else tiling
+
+
+def project_three(inputs: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None]) -> list[Tensor]:
+    """The last two matrices have one shape."""
+    outputs = [inputs.new_empty(len(inputs), len(weight)) for weight in weights]
+    tiling = choose_tiling(inputs, sum(map(len, weights)))
+    grid = (triton.cdiv(len(inputs), tiling.rows), sum(triton.cdiv(len(w), tiling.columns) for w in weights))
+    sizes = {"FIRST_HEIGHT": len(weights[0]), "OTHER_HEIGHT": len(weights[1])}
+    _three_kernel[grid](inputs, *weights, *biases, *outputs, len(inputs), **sizes, **tiling.options(inputs))
+    return outputs
+
+
+def project_gated(inputs: Tensor, gate_weight: Tensor, up_weight: Tensor) -> Tensor:
+    height = len(gate_weight)
+    output, tiling = inputs.new_empty(len(inputs), height), choose_tiling(inputs, height)
+    grid = (triton.cdiv(len(inputs), tiling.rows), triton.cdiv(height, tiling.columns))
+    _gated_kernel[grid](inputs, gate_weight, up_weight, output, len(inputs), HEIGHT=height, **tiling.options(inputs))
+    return output
+
+
+def project_in_parts(inputs: Tensor, weight: Tensor) -> Tensor:
+    height = len(weight)
+    tiling = choose_tiling(inputs, height, may_split=True)
+    output = inputs.new_empty(tiling.parts, len(inputs), height, dtype=torch.float32)
+    grid = (triton.cdiv(len(inputs), tiling.rows), triton.cdiv(height, tiling.columns), tiling.parts)
+    _parts_kernel[grid](inputs, weight, output, len(inputs), HEIGHT=height, **tiling.options(inputs))
+    return output
+
+
+@triton.jit
+def _load(
+    base: tl.tensor, rows: tl.tensor, num_rows: tl.tensor, start: tl.tensor, WIDTH: tl.constexpr, DEPTH: tl.constexpr
+) -> tl.tensor:
+    columns = start + tl.arange(0, DEPTH)[None, :]
+    return tl.load(base + rows[:, None] * WIDTH + columns, (rows[:, None] < num_rows) & (columns < WIDTH), other=0.0)
+
+
+@triton.jit
+def _store(
+    base: tl.tensor, tile: tl.tensor, rows: tl.tensor, num_rows: tl.tensor, columns: tl.tensor, width: tl.tensor
+) -> None:
+    tl.store(base + rows[:, None] * width + columns[None, :], tile, (rows[:, None] < num_rows) & (columns < width))
+
+
+@triton.jit(do_not_specialize=["num_rows"])
+def _three_kernel(
+    inputs_ptr: tl.tensor,
+    weight_ptr: tl.tensor,
+    second_weight_ptr: tl.tensor,
+    third_weight_ptr: tl.tensor,
+    bias_ptr: tl.tensor,
+    second_bias_ptr: tl.tensor,
+    third_bias_ptr: tl.tensor,
+    output_ptr: tl.tensor,
+    second_output_ptr: tl.tensor,
+    third_output_ptr: tl.tensor,
+    num_rows: tl.tensor,
+    FIRST_HEIGHT: tl.constexpr,
+    OTHER_HEIGHT: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    EARLY: tl.constexpr,
+) -> None:
+    block, height = tl.program_id(1), FIRST_HEIGHT
+    if block >= tl.cdiv(FIRST_HEIGHT, COLUMNS):
+        block, height = block - tl.cdiv(FIRST_HEIGHT, COLUMNS), OTHER_HEIGHT
+        weight_ptr, output_ptr = second_weight_ptr, second_output_ptr
+        if second_bias_ptr is not None:
+            bias_ptr = second_bias_ptr
+        if block >= tl.cdiv(OTHER_HEIGHT, COLUMNS):
+            block -= tl.cdiv(OTHER_HEIGHT, COLUMNS)
+            weight_ptr, output_ptr = third_weight_ptr, third_output_ptr
+            if third_bias_ptr is not None:
+                bias_ptr = third_bias_ptr
+    rows, columns = tl.program_id(0) * ROWS + tl.arange(0, ROWS), block * COLUMNS + tl.arange(0, COLUMNS)
+    total = tl.zeros([ROWS, COLUMNS], tl.float32)
+    wait_for_inputs(EARLY)
+    if second_bias_ptr is not None:
+        total += tl.load(bias_ptr + columns, columns < height, other=0.0).to(tl.float32)[None, :]
+    for start in range(0, WIDTH, DEPTH):
+        weight = _load(weight_ptr, columns, height, start, WIDTH, DEPTH)
+        total += dot(_load(inputs_ptr, rows, num_rows, start, WIDTH, DEPTH), tl.trans(weight))
+    _store(output_ptr, total, rows, num_rows, columns, height)
+
+
+@triton.jit(do_not_specialize=["num_rows"])
+def _gated_kernel(
+    inputs_ptr: tl.tensor,
+    gate_ptr: tl.tensor,
+    up_ptr: tl.tensor,
+    output_ptr: tl.tensor,
+    num_rows: tl.tensor,
+    HEIGHT: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    EARLY: tl.constexpr,
+) -> None:
+    rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    gates, ups = tl.zeros([ROWS, COLUMNS], tl.float32), tl.zeros([ROWS, COLUMNS], tl.float32)
+    wait_for_inputs(EARLY)
+    for start in range(0, WIDTH, DEPTH):
+        inputs = _load(inputs_ptr, rows, num_rows, start, WIDTH, DEPTH)
+        gates += dot(inputs, tl.trans(_load(gate_ptr, columns, HEIGHT, start, WIDTH, DEPTH)))
+        ups += dot(inputs, tl.trans(_load(up_ptr, columns, HEIGHT, start, WIDTH, DEPTH)))
+    _store(output_ptr, gate(gates, ups), rows, num_rows, columns, HEIGHT)
+
+
+@triton.jit(do_not_specialize=["num_rows"])
+def _parts_kernel(
+    inputs_ptr: tl.tensor,
+    weight_ptr: tl.tensor,
+    output_ptr: tl.tensor,
+    num_rows: tl.tensor,
+    HEIGHT: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    EARLY: tl.constexpr,
+) -> None:
+    rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    part, num_steps = tl.program_id(2), tl.cdiv(tl.cdiv(WIDTH, DEPTH), tl.num_programs(2))
+    total = tl.zeros([ROWS, COLUMNS], tl.float32)
+    wait_for_inputs(EARLY)
+    for step in range(num_steps):
+        start = (part * num_steps + step) * DEPTH
+        weight = _load(weight_ptr, columns, HEIGHT, start, WIDTH, DEPTH)
+        total += dot(_load(inputs_ptr, rows, num_rows, start, WIDTH, DEPTH), tl.trans(weight))
+    _store(output_ptr + part * num_rows * HEIGHT, total, rows, num_rows, columns, HEIGHT)
