@@ -155,6 +155,55 @@ def test_r3_the_only_worker_is_usable_after_a_timeout():
     assert values(results) == [None, 1]
 
 
+def score_group(function, solutions, **settings):
+    """The pool is first shown that the function is quick, so the group goes to one worker in one message."""
+
+    async def run(scorer):
+        while not scorer._pool._is_quick:
+            await scorer.score_solution(row, "")
+        return await scorer.score_solutions(row, solutions)
+
+    row = Row("a file, line 1", [], "source", [1, 2], {})
+    with closing(FunctionScorer(RewardSettings(**{"workers": 1, **settings}), str, function)) as scorer:
+        return asyncio.run(run(scorer))
+
+
+def test_r3_each_call_of_a_group_fails_and_is_retried_alone(tmp_path):
+    def reward(solution_str, ground_truth):
+        with (tmp_path / "calls").open("a") as calls:
+            calls.write(solution_str)
+        if solution_str == "x":
+            os._exit(3)
+        if solution_str == "z":
+            time.sleep(600)
+        return 1 / 0 if solution_str == "r" else ground_truth.pop()
+
+    results = score_group(reward, "axbrczd", timeout=1, retries=1)
+
+    assert values(results) == [2, None, 2, None, 2, None, 2]
+    assert results[1] == Failure("its process ended with status 3, on the last of 2 tries")
+    assert "ZeroDivisionError" in results[3].cause
+    assert results[5] == Failure("it ran past reward.timeout, 1 s")
+    assert sorted((tmp_path / "calls").read_text()) == sorted("abcdzxxrr")
+
+
+def test_a_groups_slow_calls_are_shared_among_the_workers(tmp_path):
+    def reward(solution_str):
+        (tmp_path / f"at-{solution_str}").touch()
+        time.sleep(0.02 if solution_str else 0)
+        while solution_str == "b" and not (tmp_path / "at-c").exists():  # which only another worker can make
+            time.sleep(0.01)
+        return 1
+
+    assert values(score_group(reward, "abc", workers=2, timeout=10)) == [1, 1, 1]
+
+
+def test_outputs_of_any_size_and_text_come_back_as_they_were():
+    text = "é\n\ud800" * 50_000
+    results = score_group(lambda solution_str: {"score": 0.1, "seen": solution_str}, ["a", text, "b"])
+    assert results == [Score(0.1, {"score": 0.1, "seen": seen}) for seen in ("a", text, "b")]
+
+
 def test_a_stuck_worker_does_not_outlive_a_killed_run():
     script = (
         "import logging, sys, time; from covey.rewards.pool import Pool\n"
@@ -162,7 +211,7 @@ def test_a_stuck_worker_does_not_outlive_a_killed_run():
         "def stuck():\n"
         "    import os; print(os.getpid())\n"
         "    import re; re.match('(a+)+b', 'a' * 99)\n"  # never lets go of the interpreter
-        "Pool(stuck, {}, 1, 1, 600).submit({}); time.sleep(600)"
+        "Pool(stuck, {}, 1, 1, 600).submit([{}]); time.sleep(600)"
     )
     with subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE) as run:
         worker = psutil.Process(int(run.stdout.readline()))

@@ -71,7 +71,8 @@ class Buffer(Generic[T]):
                 "Fix it, or set reward.on_failure=skip to leave such responses out."
             )
         scores = {member: result for member, result in enumerate(results) if isinstance(result, Score)}
-        return replace(group.select(list(scores)), scores=list(scores.values()), failures=failures)
+        kept = group.select(list(scores)) if failures else group
+        return replace(kept, scores=list(scores.values()), failures=failures)
 
     async def _cancel_all(self) -> None:
         tasks = asyncio.all_tasks() - {asyncio.current_task()}

@@ -6,19 +6,26 @@ process is killed, and the thread starts another.
 
 An async function's calls go in batches. If a batch is lost there is no telling which call was at fault, so each of
 the unanswered ones is run again, alone.
+
+While a plain function is quick, messages cost more than calls, and that cost falls on the process that drives the
+device. So the calls that were submitted together go to one worker, which makes them in turn, each on its own clock. At
+the first that is slow or lost, the rest go back on the queue, one by one.
 """
 
+import json
 import logging
 import os
+import pickle
 import queue
+import select
 import signal
 import socket
 import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable, Mapping
-from concurrent.futures import Future
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple, TextIO
@@ -35,13 +42,33 @@ START_UP_SECONDS = 300
 _ENTRY = "from covey.rewards.worker import main; main()"
 
 
+class _Job:
+    """Calls that were submitted together. Any worker's thread may settle any of them."""
+
+    def __init__(self, size: int) -> None:
+        self.future: Future[list[Outcome]] = Future()
+        self.outcomes: dict[int, Outcome] = {}
+        self._size = size
+
+    def settle(self, position: int, outcome: Outcome) -> None:
+        self.outcomes[position] = outcome
+        if len(self.outcomes) == self._size:
+            with suppress(InvalidStateError):  # it was cancelled, or another thread has just done this
+                self.future.set_result([self.outcomes[position] for position in range(self._size)])
+
+
 class _Call(NamedTuple):
     arguments: dict[str, Any]
-    future: Future[Outcome]
+    job: _Job
+    position: int
+
+    @property
+    def is_settled(self) -> bool:
+        return self.position in self.job.outcomes
 
 
 class _Process:
-    def __init__(self, setup: Setup) -> None:
+    def __init__(self) -> None:
         ours, theirs = socket.socketpair()
         their_lifeline, lifeline = os.pipe()
         self._lifeline = os.fdopen(lifeline, "wb")  # never written to
@@ -58,14 +85,18 @@ class _Process:
                 start_new_session=True,  # Ctrl-C passes it by, and killing its group takes its children too
             )
         self.connection = Connection(ours.detach())
-        self._setup = setup
+        self._readable, self._unread = select.poll(), b""
+        self._readable.register(self.connection, select.POLLIN)
         self._relay = threading.Thread(target=_relay, args=(self._process.stdout,), name="covey-output", daemon=True)
         self._relay.start()
 
-    def load(self) -> bool:
-        """Wait until the function is loaded. Returns whether it is async."""
+    def start_loading(self, setup: Setup) -> None:
+        with suppress(OSError):  # it has ended, which waiting for it will tell
+            self.connection.send(setup)
+
+    def wait_until_loaded(self) -> bool:
+        """Returns whether the function is async."""
         try:
-            self.connection.send(self._setup)
             if not self.connection.poll(START_UP_SECONDS):
                 raise UserError(f"The reward function did not finish loading in {START_UP_SECONDS} s.")
             problem, is_async = self.connection.recv()
@@ -74,6 +105,19 @@ class _Process:
         if problem:
             raise UserError(f"Cannot use the reward function: {problem}.")
         return is_async
+
+    def answers(self, deadline: float) -> list[tuple[int, Outcome, bool]]:
+        """All that have come, each with its call's index and whether that was slow. Empty if none comes in time."""
+        parts = [self._unread]
+        while b"\n" not in parts[-1]:
+            if not self._readable.poll(1000 * max(0, deadline - time.monotonic())):
+                return []
+            parts.append(os.read(self.connection.fileno(), 2**16))
+            if not parts[-1]:
+                raise EOFError
+        *lines, self._unread = b"".join(parts).split(b"\n")
+        answers = json.loads(b"[%b]" % b",".join(lines))
+        return [(index, Outcome(**fields), was_slow) for index, fields, was_slow in answers]
 
     def kill(self) -> int:
         if self._process.returncode is None:
@@ -101,29 +145,41 @@ class Pool:
         concurrency: int,
         timeout: float,
         bind: Binder = by_keyword,
+        wait: bool = True,
     ) -> None:
-        """Returns once every worker has loaded the function, or raises why one could not."""
+        """Without `wait`, the workers start while the caller does other things, and then calls `wait_until_ready`."""
         self._setup = Setup(_pickle(function, options, bind), [*sys.path, os.curdir])
         self._timeout = timeout
-        self._calls: queue.SimpleQueue[_Call | None] = queue.SimpleQueue()
+        self._calls: queue.SimpleQueue[list[_Call] | None] = queue.SimpleQueue()
         self._lock = threading.Lock()  # keeps `close` from missing a process that is being replaced
-        self._closed = False
+        self._closed = self._is_async = self._is_quick = False
+        self._concurrency = concurrency
         self._threads: list[threading.Thread] = []
-        self._processes = [_Process(self._setup) for _ in range(num_workers or _default_num_workers())]
+        self._processes = [_Process() for _ in range(num_workers or _default_num_workers())]
         try:
-            are_async = [process.load() for process in self._processes]
+            for process in self._processes:
+                process.start_loading(self._setup)
+            if wait:
+                self.wait_until_ready()
         except BaseException:
             self.close()
             raise
-        self._batch_size = concurrency if all(are_async) else 1
+
+    def wait_until_ready(self) -> None:
+        """Returns once every worker has loaded the function, or raises why one could not."""
+        are_async = [process.wait_until_loaded() for process in self._processes]
+        self._is_async = all(are_async)
         for slot in range(len(self._processes)):
             self._threads.append(threading.Thread(target=self._serve, args=(slot,), name="covey-reward", daemon=True))
             self._threads[-1].start()
 
-    def submit(self, arguments: dict[str, Any]) -> Future[Outcome]:
-        call = _Call(arguments, Future())
-        self._calls.put(call)
-        return call.future
+    def submit(self, arguments: Sequence[dict[str, Any]]) -> Future[list[Outcome]]:
+        """One or more calls. Cancelling the future drops those that have not been sent."""
+        job = _Job(len(arguments))
+        calls = [_Call(its_own, job, position) for position, its_own in enumerate(arguments)]
+        for together in [calls] if self._is_quick else [[call] for call in calls]:
+            self._calls.put(together)
+        return job.future
 
     def close(self) -> None:
         with self._lock:
@@ -142,43 +198,54 @@ class Pool:
                 self._run(slot, batch)
             except Exception as error:  # nobody may be left waiting for ever
                 for call in batch:
-                    if not call.future.done():
-                        call.future.set_exception(error)
+                    if not call.is_settled:
+                        with suppress(InvalidStateError):
+                            call.job.future.set_exception(error)
 
     def _take(self) -> list[_Call] | None:
         """The next batch, or None once the pool is closed."""
         batch: list[_Call] = []
         with suppress(queue.Empty):
-            while len(batch) < self._batch_size:
-                call = self._calls.get(block=not batch)
-                if call is None:
+            while len(batch) < (self._concurrency if self._is_async else 1):
+                calls = self._calls.get(block=not batch)
+                if calls is None:
                     self._calls.put(None)  # for the other threads
                     return batch or None
-                if call.future.set_running_or_notify_cancel():
-                    batch.append(call)
+                if not calls[0].job.future.done():
+                    batch += calls
         return batch
 
     def _run(self, slot: int, batch: list[_Call]) -> None:
-        if (lost := self._exchange(self._processes[slot], batch)) is None:
+        lost = self._exchange(self._processes[slot], batch)
+        left = [call for call in batch if not call.is_settled]
+        if not self._is_async:
+            for call in left[1:] if lost else left:  # they were never begun
+                self._calls.put([call])
+        if not lost:
             return
+        self._is_quick = False
         self._replace(slot)
-        if len(batch) == 1:
-            batch[0].future.set_result(lost)
-            return
-        for call in batch:
-            if not call.future.done():
+        if self._is_async and len(batch) > 1:
+            for call in left:
                 self._run(slot, [call])
+        else:
+            left[0].job.settle(left[0].position, lost)
 
     def _exchange(self, process: _Process, batch: list[_Call]) -> Outcome | None:
-        """Settle the calls that the process answers in time. Returns why it did not answer all, if so."""
-        deadline = time.monotonic() + self._timeout
+        """Settle the calls that the process answers in time. Returns why, if it is of no more use."""
+        # Pickled apart, they share nothing, so a function that changes its arguments harms no other call.
+        message = [pickle.dumps(call.arguments) for call in batch]
+        deadline, num_left, was_slow = time.monotonic() + self._timeout, len(batch), False
         try:
-            process.connection.send([call.arguments for call in batch])
-            for _ in batch:
-                if not process.connection.poll(max(0, deadline - time.monotonic())):
+            process.connection.send(message)
+            while num_left and not was_slow:
+                if not (answers := process.answers(deadline)):
                     return Outcome(problem=f"it ran past reward.timeout, {self._timeout:g} s")
-                index, outcome = process.connection.recv()
-                batch[index].future.set_result(outcome)
+                num_left, was_slow = num_left - len(answers), answers[-1][2]
+                if not self._is_async:
+                    deadline, self._is_quick = time.monotonic() + self._timeout, not was_slow
+                for index, outcome, _ in answers:
+                    batch[index].job.settle(batch[index].position, outcome)
         except (EOFError, OSError):
             return Outcome(problem=f"its process ended with status {process.kill()}", worth_retrying=True)
         return None
@@ -189,8 +256,9 @@ class Pool:
                 raise RuntimeError("The scoring pool is closed.")
             self._processes[slot].kill()
             self._processes[slot].connection.close()
-            self._processes[slot] = _Process(self._setup)
-        self._processes[slot].load()
+            self._processes[slot] = _Process()
+        self._processes[slot].start_loading(self._setup)
+        self._processes[slot].wait_until_loaded()
 
 
 def _pickle(function: str | Callable[..., Any], options: Mapping[str, Any], bind: Binder) -> bytes:

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from decimal import Decimal
 from typing import Any, Generic
 
@@ -24,44 +24,66 @@ SINGLE_TURN = {"num_turns": 2, "tool_rewards": [], "turn_scores": []}  # verl co
 
 class FunctionScorer(Generic[T]):
     def __init__(
-        self, settings: RewardSettings, solution: Callable[[T], str], function: Callable[..., Any] | None = None
+        self,
+        settings: RewardSettings,
+        solution: Callable[[T], str],
+        function: Callable[..., Any] | None = None,
+        wait: bool = True,
     ) -> None:
-        """`function` takes the place of the one in the settings. With neither, the built-in rules score."""
+        """`function` takes the place of the one in the settings. With neither, the built-in rules score.
+
+        `wait` is as for `Pool`.
+        """
         own = function or settings.function
         check_is_at_hand(own)
         options = settings.options if own else {"gsm8k_rule": settings.gsm8k_rule, "math_rule": settings.math_rule}
-        self._pool = Pool(own or rules.compute_score, options, settings.workers, settings.concurrency, settings.timeout)
+        self._pool = Pool(
+            own or rules.compute_score, options, settings.workers, settings.concurrency, settings.timeout, wait=wait
+        )
         self._solution = solution
         self._retries = settings.retries
         self._turn_info = SINGLE_TURN if settings.add_turn_info else {}
 
+    def wait_until_ready(self) -> None:
+        self._pool.wait_until_ready()
+
     async def score(self, group: Group[T]) -> list[Score | Failure]:
-        row = group.draw.row
-        return await asyncio.gather(*(self.score_solution(row, self._solution(sample)) for sample in group.samples))
+        return await self.score_solutions(group.draw.row, list(map(self._solution, group.samples)))
 
     async def score_solution(self, row: Row, solution: str) -> Score | Failure:
-        arguments = {
+        return (await self.score_solutions(row, [solution]))[0]
+
+    async def score_solutions(self, row: Row, solutions: Sequence[str]) -> list[Score | Failure]:
+        shared = {
             "data_source": row.data_source,
-            "solution_str": solution,
             "ground_truth": row.ground_truth,
             "extra_info": {**row.extra_info, **self._turn_info},
         }
-        return await score_with_retries(self._pool, arguments, self._retries)
+        return await _score_all(self._pool, [{**shared, "solution_str": text} for text in solutions], self._retries)
 
     def close(self) -> None:
         self._pool.close()
 
 
 async def score_with_retries(pool: Pool, arguments: dict[str, Any], retries: int) -> Score | Failure:
+    return (await _score_all(pool, [arguments], retries))[0]
+
+
+async def _score_all(pool: Pool, calls: Sequence[dict[str, Any]], retries: int) -> list[Score | Failure]:
+    results: dict[int, Score | Failure] = {}
+    left = list(range(len(calls)))
     for attempt in range(retries + 1):
+        if not left:
+            break
         if attempt:
             await asyncio.sleep(min(FIRST_RETRY_SECONDS * 4 ** (attempt - 1), LONGEST_RETRY_SECONDS))
-        outcome = await asyncio.wrap_future(pool.submit(arguments))
-        if not outcome.worth_retrying:
-            break
-    if outcome.problem:
-        return Failure(outcome.problem + (f", on the last of {attempt + 1} tries" if attempt else ""))
-    return Score(outcome.score, outcome.outputs)
+        outcomes = dict(zip(left, await asyncio.wrap_future(pool.submit([calls[i] for i in left])), strict=True))
+        tries = f", on the last of {attempt + 1} tries" if attempt else ""
+        for index, outcome in outcomes.items():
+            problem = outcome.problem
+            results[index] = Failure(problem + tries) if problem else Score(outcome.score, outcome.outputs)
+        left = [index for index, outcome in outcomes.items() if outcome.worth_retrying]
+    return list(results.values())
 
 
 def check_is_at_hand(function: str | Callable[..., Any] | None) -> None:

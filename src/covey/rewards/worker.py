@@ -2,14 +2,19 @@
 
 The function runs on the main thread of a process of its own, so it may set alarms, and it can be killed. This module
 is started afresh, not forked, and imports little: it never touches torch or runs the user's script a second time.
+
+Each answer is a line of JSON, sent as soon as it is known, so that the pool can take many in one read.
 """
 
 import asyncio
 import fcntl
 import inspect
+import json
 import math
 import os
+import pickle
 import sys
+import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
@@ -20,6 +25,7 @@ import cloudpickle
 from covey.functions import describe_error, load_function
 
 ARGUMENTS = ("data_source", "solution_str", "ground_truth", "extra_info")
+QUICK_SECONDS = 0.005  # a call that takes longer is worth a message and a worker of its own
 
 Call = Callable[[dict[str, Any]], Any]  # from one sample's arguments to what the reward function returns
 Binder = Callable[[Callable[..., Any], Mapping[str, Any]], Call]  # from the function and its options; runs at start-up
@@ -58,28 +64,38 @@ def main() -> None:
 
     loop = asyncio.new_event_loop()  # one for all calls, so that a function can keep its connections
 
+    answers = os.fdopen(connection.fileno(), "wb", closefd=False)
+
+    def send(index: int, outcome: Outcome, was_slow: bool = False) -> None:
+        answers.write(json.dumps([index, vars(outcome), was_slow]).encode() + b"\n")
+        answers.flush()
+
     async def answer(index: int, arguments: dict[str, Any]) -> None:
         try:
             outcome = _interpret(await call(arguments))
         except (Exception, asyncio.CancelledError) as error:
             outcome = _raised(error)
-        connection.send((index, outcome))
+        send(index, outcome)
 
     while True:
         try:
-            batch = connection.recv()
+            batch = list(map(pickle.loads, connection.recv()))
         except EOFError:
             return
         if is_async:
             loop.run_until_complete(asyncio.wait([loop.create_task(answer(*entry)) for entry in enumerate(batch)]))
             continue
-        # No loop is running here, so a plain function may start its own.
-        try:
-            result = call(batch[0])
-            outcome = _interpret(loop.run_until_complete(result) if inspect.isawaitable(result) else result)
-        except Exception as error:
-            outcome = _raised(error)
-        connection.send((0, outcome))
+        for index, arguments in enumerate(batch):
+            started = time.perf_counter()
+            # No loop is running here, so a plain function may start its own.
+            try:
+                result = call(arguments)
+                outcome = _interpret(loop.run_until_complete(result) if inspect.isawaitable(result) else result)
+            except Exception as error:
+                outcome = _raised(error)
+            send(index, outcome, was_slow := time.perf_counter() - started > QUICK_SECONDS)
+            if was_slow:  # the pool deals the rest out among all its workers
+                break
 
 
 def _die_when_closed(lifeline: int) -> None:
