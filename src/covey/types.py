@@ -6,6 +6,7 @@ from enum import StrEnum, auto
 from pathlib import Path
 from typing import Any, Generic, Protocol, Self, TypeVar, runtime_checkable
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -91,7 +92,9 @@ class Sample(Protocol):
     def record(self) -> dict[str, Any]:
         """Its fields in a sample dump, `input` and `output` among them. The output is text or an `Attachment`."""
 
-    def metrics(self) -> Metrics: ...
+    @classmethod
+    def metrics(cls, samples: Sequence[Self]) -> Metrics:
+        """Of all a step's samples at once, since there are thousands."""
 
 
 T = TypeVar("T", bound=Sample)
@@ -132,8 +135,18 @@ class Group(Generic[T]):
 def stack(groups: Sequence[Group[T]], column: Column) -> Tensor:
     """One column of several groups, as [samples, widest group]."""
     parts = [group.columns[column] for group in groups]
-    width = max(part.shape[1] for part in parts)
-    return torch.cat([torch.nn.functional.pad(part, (0, width - part.shape[1])) for part in parts])
+    shapes, dtypes = [part.shape for part in parts], {part.dtype for part in parts}
+    width = max(shape[1] for shape in shapes)
+    if all(shape[1] == width for shape in shapes):
+        return torch.cat(parts)
+    if len(dtypes) > 1 or torch.bfloat16 in dtypes:
+        return torch.cat([torch.nn.functional.pad(part, (0, width - part.shape[1])) for part in parts])
+    # The same in NumPy, whose small copies cost a fraction of torch's, and whose zeros cost nothing until touched.
+    stacked, start = np.zeros((sum(shape[0] for shape in shapes), width), parts[0].numpy().dtype), 0
+    for part, (size, its_width) in zip(parts, shapes, strict=True):
+        stacked[start : start + size, :its_width] = part.numpy()
+        start += size
+    return torch.from_numpy(stacked)
 
 
 def chosen(groups: Sequence[Group[T]]) -> Tensor:

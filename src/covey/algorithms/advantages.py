@@ -8,6 +8,7 @@ critic's targets with it.
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -20,7 +21,7 @@ EPSILON = 1e-6
 def grpo(rewards: Tensor, groups: Tensor, normalize_by_std: bool) -> Tensor:
     def advantages(scores: Tensor) -> Tensor:
         centred = _centred(scores)
-        deviation = centred.std() if len(scores) > 1 else 1
+        deviation = centred.std(1, keepdim=True) if scores.shape[1] > 1 else 1
         return centred / (deviation + EPSILON) if normalize_by_std else centred
 
     return _by_group(advantages, groups, rewards.sum(1))
@@ -28,7 +29,11 @@ def grpo(rewards: Tensor, groups: Tensor, normalize_by_std: bool) -> Tensor:
 
 def rloo(rewards: Tensor, groups: Tensor) -> Tensor:
     """Against the mean of the others."""
-    return _by_group(lambda scores: _centred(scores) * len(scores) / max(1, len(scores) - 1), groups, rewards.sum(1))
+
+    def advantages(scores: Tensor) -> Tensor:
+        return _centred(scores) * scores.shape[1] / max(1, scores.shape[1] - 1)
+
+    return _by_group(advantages, groups, rewards.sum(1))
 
 
 def opo(rewards: Tensor, mask: Tensor, groups: Tensor) -> Tensor:
@@ -36,7 +41,8 @@ def opo(rewards: Tensor, mask: Tensor, groups: Tensor) -> Tensor:
 
     def advantages(scores: Tensor, lengths: Tensor) -> Tensor:
         centred = _centred(scores)
-        return centred - (lengths * centred).sum() / lengths.sum().clamp(min=1) if len(scores) > 1 else scores
+        baseline = (lengths * centred).sum(1, keepdim=True) / lengths.sum(1, keepdim=True).clamp(min=1)
+        return centred - baseline if scores.shape[1] > 1 else scores
 
     return _by_group(advantages, groups, rewards.sum(1), mask.sum(1))
 
@@ -45,10 +51,10 @@ def grpo_passk(rewards: Tensor, groups: Tensor, normalize_by_std: bool) -> Tenso
     """Only the best response counts, by its lead over the next."""
 
     def advantages(scores: Tensor) -> Tensor:
-        if len(scores) < 2:
+        if scores.shape[1] < 2:
             return torch.zeros_like(scores)
-        lead = (scores - scores.topk(2).values[1]).clamp(min=0)
-        return lead / (scores.std() + EPSILON) if normalize_by_std else lead
+        lead = (scores - scores.topk(2).values[:, 1:]).clamp(min=0)
+        return lead / (scores.std(1, keepdim=True) + EPSILON) if normalize_by_std else lead
 
     return _by_group(advantages, groups, rewards.sum(1))
 
@@ -114,25 +120,28 @@ ESTIMATORS: dict[str, Callable[..., Any]] = {
 
 
 def _centred(scores: Tensor) -> Tensor:
-    """One group's scores, less their mean. A lone member has no baseline, and keeps its score."""
-    if len(scores) < 2:
+    """Each group's scores, less their mean. A lone member has no baseline, and keeps its score."""
+    if scores.shape[1] < 2:
         return scores
     # Measured from a member, a tie is exactly 0. From the mean it is rounding error, which dividing would blow up.
-    offsets = scores - scores[0]
-    return offsets - offsets.mean()
+    offsets = scores - scores[:, :1]
+    return offsets - offsets.mean(1, keepdim=True)
 
 
 def _by_group(function: Callable[..., Tensor], groups: Tensor, *columns: Tensor) -> Tensor:
-    """Apply `function` to each group's part of `columns`."""
-    order, sizes = groups.argsort(stable=True), groups.unique(return_counts=True)[1].tolist()
-    results = torch.cat(list(map(function, *(column[order].split(sizes) for column in columns))))
-    return results[order.argsort()]
+    """Apply `function` to `columns` as [groups, members], once for all the groups of each size."""
+    _, labels, sizes = groups.unique(return_inverse=True, return_counts=True)
+    order, results = groups.argsort(stable=True), torch.empty_like(columns[0])
+    for size in sizes.unique().tolist():
+        members = order[sizes[labels[order]] == size].view(-1, size)
+        results[members] = function(*(column[members] for column in columns))
+    return results
 
 
 def _discounted_sums(terms: Tensor, mask: Tensor, discount: float) -> Tensor:
     """At each position, the sum from there to the end. Masked positions add nothing, and do not discount."""
-    total, totals = terms.new_zeros(len(terms)), []
-    for term, counts in zip(terms.T.flip(0).contiguous(), mask.T.flip(0).contiguous(), strict=True):
-        total = torch.where(counts, term + discount * total, total)
-        totals.append(total)
-    return torch.stack(totals[::-1], dim=1)
+    totals, counts = terms.T.clone(memory_format=torch.contiguous_format).numpy(), mask.T.contiguous().numpy()
+    total = np.zeros_like(totals[0])
+    for position in reversed(range(len(totals))):  # in NumPy, where so small an operation costs a fraction as much
+        totals[position] = total = np.where(counts[position], totals[position] + discount * total, total)
+    return torch.from_numpy(totals).T.contiguous()

@@ -71,17 +71,18 @@ class Advantages:
 
     def annotate(self, groups: Sequence[Group[T]]) -> list[Group[T]]:
         mask = stack(groups, Column.MASK)
-        advantages = returns = torch.zeros(mask.shape)
-        if mask.any():
-            first, second = self.formula(self._arguments(groups, mask))
-            advantages = masked(self.formula.spread(first, mask), mask).float()
-            returns = advantages if second is None else masked(self.formula.spread(second, mask), mask).float()
+        if not mask.count_nonzero():
+            return unstack(groups, dict.fromkeys((Column.ADVANTAGE, Column.RETURN), torch.zeros(mask.shape)))
+        first, second = self.formula(self._arguments(groups, mask))
+        advantages = masked(self.formula.spread(first, mask, torch.float32), mask)
+        returns = advantages if second is None else masked(self.formula.spread(second, mask, torch.float32), mask)
         return unstack(groups, {Column.ADVANTAGE: advantages, Column.RETURN: returns})
 
     def _arguments(self, groups: Sequence[Group[T]], mask: Tensor) -> dict[str, Any]:
         scores = [score for group in groups for score in group.scores]
         labels = torch.arange(len(groups)).repeat_interleave(torch.tensor([len(group.scores) for group in groups]))
-        last = mask.shape[1] - 1 - chosen(groups).flip(1).byte().argmax(1, keepdim=True)
+        sampled = chosen(groups) if Column.REJECTED in groups[0].columns else mask
+        last = torch.from_numpy(mask.shape[1] - 1 - sampled.flip(1).numpy().argmax(1, keepdims=True))
         rewards = torch.zeros(mask.shape, dtype=torch.float64)
         rewards.scatter_(1, last, _column([score.value for score in scores])[:, None])
         if Column.PENALTY in groups[0].columns:

@@ -47,7 +47,7 @@ class Formula:
             raise RunError(f"{self._label} raised {describe_error(error)}.") from error
         return result if isinstance(result, tuple) and len(result) == 2 else (result, None)
 
-    def spread(self, result: Any, mask: torch.Tensor) -> torch.Tensor:
+    def spread(self, result: Any, mask: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:
         """A result for each response or each position -> one for each position."""
         if not (isinstance(result, torch.Tensor) and result.shape in (mask.shape, mask.shape[:1], (len(mask), 1))):
             found = f"shape {list(result.shape)}" if isinstance(result, torch.Tensor) else f"{result!r:.60}"
@@ -55,4 +55,4 @@ class Formula:
                 f"{self._label} should return a tensor of shape {list(mask.shape)} or {[len(mask)]}, with a value for "
                 f"each position or each response, but returned {found}."
             )
-        return result.reshape(len(mask), -1).expand_as(mask)
+        return result.reshape(len(mask), -1).to(dtype or result.dtype).expand_as(mask)

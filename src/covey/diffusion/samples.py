@@ -1,5 +1,6 @@
 """What the sampler makes of a prompt."""
 
+import io
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,19 +16,26 @@ from covey.types import Group
 JPEG_QUALITY, FRAMES_PER_SECOND = 95, 16
 
 
+def as_jpeg(pixels: Tensor) -> bytes:
+    file = io.BytesIO()
+    PIL.Image.fromarray(pixels.movedim(0, -1).contiguous().numpy()).save(file, "JPEG", quality=JPEG_QUALITY)
+    return file.getvalue()
+
+
 @dataclass(frozen=True)
 class Picture:
     """An image or a video, as a dump attaches it."""
 
     pixels: Tensor  # uint8: [(frames,) 3, height, width]
+    jpeg: bytes | None = None  # an image's file, if it has been made already
 
     def save(self, stem: Path) -> Path:
-        array = self.pixels.movedim(-3, -1).contiguous().numpy()
-        if array.ndim == 3:
-            PIL.Image.fromarray(array).save(path := stem.with_suffix(".jpg"), quality=JPEG_QUALITY)
+        if self.pixels.ndim == 3:
+            (path := stem.with_suffix(".jpg")).write_bytes(self.jpeg or as_jpeg(self.pixels))
             return path
         import imageio_ffmpeg
 
+        array = self.pixels.movedim(-3, -1).contiguous().numpy()
         path, size = stem.with_suffix(".mp4"), (array.shape[2], array.shape[1])
         # As an absolute path, its name cannot be taken for an option or a protocol.
         writer = imageio_ffmpeg.write_frames(str(path.absolute()), size, fps=FRAMES_PER_SECOND, macro_block_size=2)
@@ -47,12 +55,14 @@ class DiffusionSample:
     prompt: Prompt | None = None  # shared by the group. None in validation, like the rest
     latents: Tensor | None = None  # fp32: before each trained step and after the last, or else just the final one
     first_step: int = 0  # that is trained
+    jpeg: bytes | None = None
 
     def record(self) -> dict[str, Any]:
-        return {"input": self.text, "output": "" if self.pixels is None else Picture(self.pixels)}
+        return {"input": self.text, "output": "" if self.pixels is None else Picture(self.pixels, self.jpeg)}
 
-    def metrics(self) -> Metrics:
-        return {"perf/total_num_images": summed(1)}
+    @classmethod
+    def metrics(cls, samples: Sequence["DiffusionSample"]) -> Metrics:
+        return {"perf/total_num_images": summed(len(samples))}
 
 
 DiffusionGroup = Group[DiffusionSample]

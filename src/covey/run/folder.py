@@ -13,6 +13,7 @@ from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any, Self
 
+import pydantic_core
 from safetensors import SafetensorError
 
 from covey.errors import RunError, UserError
@@ -27,6 +28,7 @@ logger = logging.getLogger(__name__)
 
 History = dict[int, dict[str, float]]
 
+PROFILES = "profile"
 _MODELS, _DUMPS = ("model", "model-unfinished"), ("samples", "validation")
 _RESULTS = ("metrics.jsonl", *_DUMPS, *_MODELS)
 
@@ -87,7 +89,7 @@ class RunFolder:
             else:
                 history = {}
                 if results := _results(self.path):
-                    self._set_aside([LATEST, BEST, *results, "trackers"])
+                    self._set_aside([LATEST, BEST, *results, "trackers", PROFILES])
             self.shelf.sweep()
             _replace(self.path / "recipe.yaml", _resolved(recipe, self.path))
         return history
@@ -111,20 +113,19 @@ class RunFolder:
     def dump(self, folder: Path, step: int, groups: Sequence[Group[T]]) -> dict[T, Path]:
         """One line for each response, in the order drawn. Returns where the outputs that are files went."""
         scored = [(g.draw, sample, score) for g in groups for sample, score in zip(g.samples, g.scores, strict=True)]
-        lines, files = [], {}
+        files = {}
         with self._writing():
             folder.mkdir(parents=True, exist_ok=True)
-            for row, (draw, sample, score) in enumerate(scored):
-                record = sample.record()
-                if isinstance(record["output"], Attachment):
-                    (folder / str(step)).mkdir(exist_ok=True)
-                    files[sample] = record["output"] = record["output"].save(folder.absolute() / str(step) / str(row))
-                rest = {"gts": draw.row.ground_truth, "score": score.value}
-                rest |= {"reward": score.value} if draw.validation else {}
-                lines.append({**score.details, **record, **rest, "step": step, "uid": draw.index})
-            # A reward function may return half of a surrogate pair, which has no UTF-8 form but has a JSON escape.
-            with (folder / f"{step}.jsonl").open("w", encoding="utf-8", errors="backslashreplace") as file:
-                file.writelines(json.dumps(line, ensure_ascii=False, default=str) + "\n" for line in lines)
+            with (folder / f"{step}.jsonl").open("wb", buffering=2**20) as file:
+                for row, (draw, sample, score) in enumerate(scored):
+                    record = sample.record()
+                    if not isinstance(output := record["output"], str) and isinstance(output, Attachment):
+                        (folder / str(step)).mkdir(exist_ok=True)
+                        files[sample] = output.save(folder.absolute() / str(step) / str(row))
+                        record["output"] = str(files[sample])
+                    rest = {"gts": _plain(draw.row.ground_truth), "score": score.value}
+                    rest |= {"reward": score.value} if draw.validation else {}
+                    file.write(_json_line({**score.details, **record, **rest, "step": step, "uid": draw.index}))
         return files
 
     def save_model(self, export: Callable[[Path], None], finished: bool) -> None:
@@ -210,6 +211,19 @@ def _resolved(recipe: Recipe, path: Path) -> str:
         except PackageNotFoundError:
             settings["versions"][package] = None
     return to_yaml(settings)
+
+
+def _plain(value: Any) -> Any:
+    """In JSON's own types. What JSON has no form for becomes its `str`."""
+    return value if value is None or isinstance(value, str) else json.loads(json.dumps(value, default=str))
+
+
+def _json_line(values: Mapping[str, Any]) -> bytes:
+    try:
+        return pydantic_core.to_json(values) + b"\n"  # several times as quick as `json` on lists of ids
+    except pydantic_core.PydanticSerializationError:
+        # A reward function may return half of a surrogate pair, which has no UTF-8 form but has a JSON escape.
+        return json.dumps(values, separators=(",", ":"), default=str).encode() + b"\n"
 
 
 def _metrics_line(step: int, values: Mapping[str, float]) -> str:

@@ -7,6 +7,7 @@ from itertools import repeat
 
 import numpy as np
 
+from covey.algorithms.masked import picked
 from covey.stats import Metrics, Reduction, Stat, merge, spread, summed
 from covey.types import Column, Group, Score, T, stack
 
@@ -27,7 +28,8 @@ def training_metrics(groups: Sequence[Group[T]]) -> Metrics:
     for name, values in _numeric_details(scores).items():
         metrics[f"reward/{name}/mean"] = Stat(sum(values), len(values))
     parts = [metrics, _token_metrics(groups), *(group.metrics for group in groups)]
-    return merge([*parts, *(sample.metrics() for group in groups for sample in group.samples)])
+    samples = [sample for group in groups for sample in group.samples]
+    return merge([*parts, samples[0].metrics(samples) if samples else {}])
 
 
 def rates(values: Mapping[str, float]) -> dict[str, float]:
@@ -48,12 +50,13 @@ def _after_penalty(group: Group[T]) -> list[float]:
 def _token_metrics(groups: Sequence[Group[T]]) -> Metrics:
     mask, metrics = stack(groups, Column.MASK), {}
     columns = {"advantages": Column.ADVANTAGE, "returns": Column.RETURN, "values": Column.VALUE}
-    found = {name: stack(groups, c)[mask].double() for name, c in columns.items() if c in groups[0].columns}
-    for name, values in found.items() if mask.any() else ():
+    found = {name: picked(stack(groups, c), mask).double() for name, c in columns.items() if c in groups[0].columns}
+    count = int(mask.count_nonzero())
+    for name, values in found.items() if count else ():
         metrics[f"critic/{name}/mean"] = Stat(values.sum().item(), len(values))
         metrics[f"critic/{name}/max"] = Stat(values.max().item(), len(values), Reduction.MAX)
         metrics[f"critic/{name}/min"] = Stat(values.min().item(), len(values), Reduction.MIN)
-    if "values" in found and mask.sum() > 1:
+    if "values" in found and count > 1:
         unexplained = (found["returns"] - found["values"]).var() / (found["returns"].var() + 1e-5)
         metrics["critic/vf_explained_var"] = Stat(1 - unexplained.item())
     return metrics

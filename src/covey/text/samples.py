@@ -1,8 +1,9 @@
 """What a language model's sample is."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import Any
+from typing import Any, Self
 
 from torch import Tensor
 
@@ -45,16 +46,20 @@ class TextSample:
             "output": self.text,
             "prompt_ids": self.prompt.ids.tolist(),
             "response_ids": self.response_ids.tolist(),
-            "response_mask": self.response_mask.int().tolist(),
+            "response_mask": self.response_mask.numpy().astype("uint8").tolist(),
         }
 
-    def metrics(self) -> Metrics:
+    @classmethod
+    def metrics(cls, samples: Sequence[Self]) -> Metrics:
+        prompts = [sample.prompt.ids.numel() for sample in samples]
+        responses, count = [sample.response_ids.numel() for sample in samples], len(samples)
         return {
-            **spread("prompt_length", [len(self.prompt.ids)]),
-            **spread("response_length", [len(self.response_ids)]),
-            **spread("num_turns", [2]),  # the prompt and the response, under the names of both verl 0.7 and 0.10
-            **spread("training/num_turns", [2]),
-            "prompt_length/clip_ratio": Stat(self.prompt.at_limit),
-            "response_length/clip_ratio": Stat(self.ending is Ending.LENGTH),
-            "perf/total_num_tokens": summed(len(self)),
+            **spread("prompt_length", prompts),
+            **spread("response_length", responses),
+            # The prompt and the response, under the names of both verl 0.7 and 0.10.
+            **spread("num_turns", [2] * count),
+            **spread("training/num_turns", [2] * count),
+            "prompt_length/clip_ratio": Stat(sum(sample.prompt.at_limit for sample in samples), count),
+            "response_length/clip_ratio": Stat(sum(sample.ending is Ending.LENGTH for sample in samples), count),
+            "perf/total_num_tokens": summed(sum(prompts) + sum(responses)),
         }

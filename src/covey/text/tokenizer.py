@@ -42,6 +42,10 @@ class Tokenizer:
         self.size: int = min(max(ids) + 1, self._num_embeddings)
         self.end_tokens = _end_tokens(location(settings.path), config, self._tokenizer.eos_token_id)
         self._never_shown = self.end_tokens | {self._tokenizer.pad_token_id}
+        self._backend = _bare_backend(self._tokenizer)
+        added = self._backend.get_added_tokens_decoder() if self._backend else {}
+        self._special = frozenset(index for index, token in added.items() if token.special)
+        self._hidden = self._never_shown if self._keep_special_tokens else self._never_shown | self._special
 
     def encode_prompts(self, rows: Sequence[Row]) -> Iterator[list[int]]:
         for start in range(0, len(rows), _BATCH_SIZE):
@@ -57,11 +61,10 @@ class Tokenizer:
                 yield ids
 
     def decode_prompt(self, ids: list[int], verbatim: bool = False) -> str:
-        return self._tokenizer.decode(ids, skip_special_tokens=not verbatim)
+        return self._decode(ids if verbatim else _without(ids, self._special), skip_special_tokens=not verbatim)
 
     def decode_response(self, ids: list[int]) -> str:
-        shown = [token for token in ids if token not in self._never_shown]
-        return self._tokenizer.decode(shown, skip_special_tokens=not self._keep_special_tokens)
+        return self._decode(_without(ids, self._hidden), skip_special_tokens=not self._keep_special_tokens)
 
     def check_shared_with(self, critic: Source, config: Config) -> None:
         """The critic reads the policy's ids, so they must mean the same to it."""
@@ -83,6 +86,11 @@ class Tokenizer:
     def save(self, folder: Path) -> None:
         self._tokenizer.save_pretrained(folder)
 
+    def _decode(self, ids: list[int], skip_special_tokens: bool) -> str:
+        if self._backend:  # the special tokens are gone already. It would look for them by their text, which is slow
+            return self._backend.decode(ids, skip_special_tokens=False)
+        return self._tokenizer.decode(ids, skip_special_tokens=skip_special_tokens)
+
     def _render(self, row: Row) -> str:
         options = {"add_generation_prompt": True, **self._template_options, "tokenize": False}
         try:
@@ -99,6 +107,18 @@ class Tokenizer:
                     f"Use one of {', '.join(_USUAL_ROLES)}."
                 )
         return text
+
+
+def _bare_backend(tokenizer: Any) -> Any:
+    """The Rust tokenizer within, if decoding adds nothing to it but a check of every id's type, or else None."""
+    stock = transformers.PreTrainedTokenizerFast
+    is_stock = all(getattr(type(tokenizer), name, None) is getattr(stock, name, ...) for name in ("decode", "_decode"))
+    return tokenizer.backend_tokenizer if is_stock and not tokenizer.clean_up_tokenization_spaces else None
+
+
+def _without(ids: list[int], hidden: frozenset[int | None]) -> list[int]:
+    rest = ids[:-1] if ids and ids[-1] in hidden else ids  # most often, the end token is the only one
+    return rest if hidden.isdisjoint(rest) else [token for token in rest if token not in hidden]
 
 
 def _without_nulls(message: dict[str, Any]) -> dict[str, Any]:
