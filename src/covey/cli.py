@@ -10,6 +10,7 @@ import typer
 import covey
 from covey.exits import exit_status
 from covey.recipe import bundled_names, load_recipe
+from covey.run import heap
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 data_app = typer.Typer(help="Prepare a dataset.", no_args_is_help=True, rich_markup_mode=None)
@@ -43,16 +44,18 @@ def options(
 @app.command()
 def train(recipe: RecipeArgument, overrides: OverridesArgument = None) -> None:
     """Train a model, or resume training it."""
-    covey.train(recipe, overrides or ())
+    resolved = load_recipe(recipe, overrides or ())
+    with heap.importing():
+        from covey import commands
+    commands.train(resolved)
 
 
 @app.command()
 def check(recipe: RecipeArgument, overrides: OverridesArgument = None) -> None:
     """Check a recipe's settings, data, template and reward, without loading weights."""
     resolved = load_recipe(recipe, overrides or ())
-
-    from covey import commands
-
+    with heap.importing():
+        from covey import commands
     commands.check(resolved)
 
 

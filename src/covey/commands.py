@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from covey import assemble, loop
+from covey import assemble, devices, loop
 from covey.buffer import Buffer
 from covey.errors import RunError, UserError
 from covey.protocols import PolicyLearner
@@ -18,14 +18,32 @@ from covey.rewards.scorer import GIVEN_IN_PYTHON
 from covey.run import resume
 from covey.run.checkpoints import Checkpoints
 from covey.run.console import Console
-from covey.run.folder import RunFolder, as_json
+from covey.run.folder import PROFILES, RunFolder, as_json
 from covey.run.interrupts import Interrupts
 from covey.run.journal import Journal
+from covey.run.profiling import Profiler
 from covey.run.storage import Checkpoint
 from covey.run.trackers import Trackers
+from covey.stats import in_phase, phases_of
 from covey.supply import Supply
 
 logger = logging.getLogger(__name__)
+
+_PHASES = {
+    "load": "loading the models",
+    "resume": "loading the checkpoint",
+    "gen": "sampling",
+    "ref": "the reference's pass",
+    "values": "the critic's pass",
+    "old_log_prob": "the pass for old log-probabilities",
+    "adv": "computing advantages",
+    "update_critic": "the critic's update",
+    "update_actor": "the policy's update",
+    "update_weights": "handing the weights to the sampler",
+    "testing": "validation",
+    "save_checkpoint": "saving",
+}
+_LOADING_ADVICE = "Stop other programs that use the device, use a smaller model, or train an adapter with lora.rank=32."
 
 
 def train(
@@ -50,20 +68,28 @@ def train(
             try:
                 _run(preparation, start, folder, console)
             except torch.OutOfMemoryError as error:
-                amounts = ". ".join(str(error).split(". ")[:3])
-                raise RunError(f"{amounts}. {preparation.memory_advice}") from error
+                raise RunError(_out_of_memory(error, preparation.memory_advice)) from error
     return folder.path
 
 
+def _out_of_memory(error: torch.OutOfMemoryError, advice: str) -> str:
+    phase = next((phase for phase in phases_of(error) if phase in _PHASES), None)
+    where, amounts = f" in {_PHASES[phase]}" if phase else "", ". ".join(str(error).split(". ")[:3])
+    return f"Memory ran out{where}. {amounts}. {_LOADING_ADVICE if phase in ('load', 'resume') else advice}"
+
+
 def _run(preparation: assemble.Preparation, start: Checkpoint | None, folder: RunFolder, console: Console) -> None:
-    recipe, plan, roles = preparation.recipe, preparation.plan, assemble.build_roles(preparation)
+    recipe, plan = preparation.recipe, preparation.plan
+    with in_phase("load"):
+        roles = assemble.build_roles(preparation)
     with ExitStack() as stack:
         interrupts = stack.enter_context(Interrupts(recipe.checkpoint.grace_seconds))
         buffer = Buffer(roles.sampler, roles.scorer, recipe.reward.on_failure == "skip", preparation.needs_baselines)
         supply = Supply(plan, stack.enter_context(closing(buffer)))
         checkpoints = Checkpoints(recipe, folder.shelf, roles.learners, {"data": supply, **roles.stateful}, interrupts)
         if start:
-            checkpoints.restore(start)
+            with in_phase("resume"):
+                checkpoints.restore(start)
         # Only now, when nothing is left that could refuse the run, does its folder change.
         with interrupts.held():
             history = folder.begin(recipe, start.path if start else None, checkpoints.step)
@@ -74,16 +100,21 @@ def _run(preparation: assemble.Preparation, start: Checkpoint | None, folder: Ru
             recipe.run.model_copy(update={"name": name}), folder.path, as_json(recipe), folder.run_id(), history
         )
         stack.push(lambda kind, *_: trackers.close(succeeded=kind is None))
+        steps, on_device = (
+            plan.steps_after(checkpoints.step),
+            devices.is_accelerator(devices.choose(recipe.system.device)),
+        )
+        profiler = Profiler(folder.path / PROFILES, recipe.run.profile_step, steps, on_device)
         try:
-            with console.bar("steps", len(plan.steps_after(checkpoints.step))) as on_step:
+            with console.bar("steps", len(steps)) as on_step:
                 journal = Journal(recipe, folder, console, trackers, history, on_step)
-                loop.train(plan, roles, supply, journal, checkpoints)
+                loop.train(plan, roles, supply, journal, checkpoints, profiler)
         except BaseException:
             with interrupts.held():
                 buffer.close()
                 _keep_work(recipe, roles.policy, folder, checkpoints)
             raise
-        with interrupts.held():
+        with interrupts.held(), in_phase("save_checkpoint"):
             try:
                 checkpoints.finish()
             finally:  # the model is a third of the size, and may fit where that did not

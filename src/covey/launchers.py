@@ -9,6 +9,7 @@ from pathlib import Path
 from covey import compat
 from covey.errors import RunError, UserError
 from covey.exits import exit_status
+from covey.run import heap
 
 _USAGE = """\
 usage: python -m {module} [--config-path DIR] [--config-name NAME] [KEY=VALUE ...]
@@ -26,9 +27,8 @@ def train(module: str, arguments: Sequence[str]) -> None:
     with exit_status():
         translation = compat.translate(module, arguments)
         os.environ.update(translation.environment)
-
-        from covey import commands
-
+        with heap.importing():
+            from covey import commands
         try:
             commands.train(translation.recipe, notices=translation.notices, spell=translation.spell)
         except (UserError, RunError) as error:

@@ -2,21 +2,28 @@
 
 from covey.data.order import Plan
 from covey.protocols import Roles
+from covey.run import heap
 from covey.run.checkpoints import Checkpoints
 from covey.run.journal import Journal
-from covey.stats import Metrics, merge, summed, timed
+from covey.run.profiling import Profiler
+from covey.stats import Metrics, in_phase, merge, summed, timed
 from covey.supply import Supply
 from covey.types import T
 
 
-def train(plan: Plan, roles: Roles[T], supply: Supply[T], journal: Journal, checkpoints: Checkpoints) -> None:
+def train(
+    plan: Plan, roles: Roles[T], supply: Supply[T], journal: Journal, checkpoints: Checkpoints, profiler: Profiler
+) -> None:
     def learn(step: int, metrics: list[Metrics]) -> None:
-        groups, sampling_metrics = supply.for_training(journal.sampling)
-        roles.release()
+        with in_phase("gen"):  # the buffer times it, apart from the scoring that outlasts it
+            groups, sampling_metrics = supply.for_training(journal.sampling)
+        with timed("release", metrics):
+            roles.release()
         for phase, annotator in roles.annotators:
             with timed(phase, metrics):
                 groups = annotator.annotate(groups)
-        metrics += [sampling_metrics, journal.record_training(step, groups)]
+        with timed("record", metrics):
+            metrics += [sampling_metrics, journal.record_training(step, groups)]
         with checkpoints.updating(step, metrics):
             if roles.critic:
                 metrics.append(roles.critic.update(plan.cut(groups, step, for_critic=True), step))
@@ -40,8 +47,10 @@ def train(plan: Plan, roles: Roles[T], supply: Supply[T], journal: Journal, chec
     for step in plan.steps_after(start):
         metrics = [{"training/global_step": summed(step)}]
         try:
-            with timed("step", metrics):
+            with profiler.watching(step), timed("step", metrics):
                 learn(step, metrics)
+            if step == start + 1:
+                heap.settle()
             if plan.validates_after(step):
                 validate(step, metrics)
         finally:

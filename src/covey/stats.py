@@ -7,6 +7,10 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from enum import Enum, auto
 
+import torch
+
+PHASE_PREFIX = "phase: "
+
 
 class Reduction(Enum):
     MEAN = auto()
@@ -72,10 +76,27 @@ def merge(parts: Iterable[Mapping[str, Stat]]) -> Metrics:
 
 
 @contextmanager
+def in_phase(phase: str) -> Iterator[None]:
+    """Name the block, in a profiler's trace and on an error from running out of memory."""
+    try:
+        with torch.profiler.record_function(PHASE_PREFIX + phase):
+            yield
+    except torch.OutOfMemoryError as error:
+        error.add_note(PHASE_PREFIX + phase)
+        raise
+
+
+def phases_of(error: BaseException) -> list[str]:
+    """Those that it passed through, from the innermost."""
+    return [note.removeprefix(PHASE_PREFIX) for note in getattr(error, "__notes__", ())]
+
+
+@contextmanager
 def timed(phase: str, into: list[Metrics]) -> Iterator[None]:
     """Record the block's wall time. Device work counts only if the block waits for its results."""
     start = time.perf_counter()
     try:
-        yield
+        with in_phase(phase):
+            yield
     finally:
         into.append({f"timing_s/{phase}": summed(time.perf_counter() - start)})

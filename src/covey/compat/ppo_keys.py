@@ -330,7 +330,7 @@ IGNORED = [
             *under(ROLLOUT, "trace.* prometheus.* disable_log_stats moe_load_balance_metrics_interval"),
             *under("trainer", "wandb_proxy default_hdfs_dir del_local_ckpt_after_load esi_redundant_time"),
         ],
-        "covey has none of verl's profilers, tracing or remote copies",
+        "covey has none of verl's profilers, tracing or remote copies; +covey.run.profile_step=N traces a step",
     ),
     Ignored(
         [*under(f"{ACTOR} critic {_FSDP}", "seed data_loader_seed"), "data.validation_shuffle"],

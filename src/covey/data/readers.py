@@ -5,9 +5,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import pyarrow
-import pyarrow.parquet
-
 from covey.errors import UserError
 
 Record = tuple[str, dict[str, Any]]
@@ -38,6 +35,8 @@ def read_text(path: Path) -> str:
 
 
 def _read_parquet(path: Path) -> Iterator[tuple[str, Any]]:
+    import pyarrow.parquet  # it is slow to import, and JSON has no need of it
+
     try:
         records = pyarrow.parquet.read_table(path).to_pylist()
     except pyarrow.ArrowException as error:

@@ -21,7 +21,7 @@ from covey.run import storage
 from covey.run.folder import as_json
 from covey.run.interrupts import Interrupts
 from covey.run.shelf import BEST, Shelf
-from covey.stats import Metrics, timed
+from covey.stats import Metrics, in_phase, timed
 
 logger = logging.getLogger(__name__)
 
@@ -78,7 +78,8 @@ class Checkpoints:
         if self.step == self._started_step:
             self._prune()  # an earlier run may have been killed before it could
         elif is_best or (every and self.step % every == 0):
-            self._start()
+            with in_phase("save_checkpoint"):
+                self._start()
 
     def finish(self) -> None:
         """A run that has checkpoints ends with one, so that the same command does not take it up again."""

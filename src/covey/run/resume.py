@@ -94,7 +94,7 @@ def _check_changes(recipe: Recipe, checkpoint: Checkpoint) -> None:
 
 def _changes(recipe: Recipe, checkpoint: Checkpoint) -> dict[str, tuple[Any, Any]]:
     old, new = _flat(checkpoint.recipe), _flat(as_json(recipe))
-    keys = [key for key in new if key in old and key not in ("run.dir", "checkpoint.resume")]
+    keys = [key for key in new if key in old and key not in ("run.dir", "checkpoint.resume", "run.profile_step")]
     return {key: (old[key], new[key]) for key in keys if old[key] != new[key]}
 
 

@@ -15,7 +15,6 @@ from pathlib import Path
 from typing import Any
 
 import safetensors.torch
-import torch.distributed.checkpoint as dcp
 from torch import Tensor
 
 from covey.errors import UserError
@@ -60,6 +59,8 @@ class Checkpoint:
 
     def load_into(self, role: str, state: State) -> None:
         """Fill the role's own tensors, one at a time, so that no second copy is ever held."""
+        import torch.distributed.checkpoint as dcp  # it is slow to import, and no first step needs it
+
         if state.origin != self.roles[role]["origin"]:
             setting = "critic.path" if role == "critic" else "model.path (with lora.adapter, if any)"
             raise UserError(
@@ -85,6 +86,8 @@ class Checkpoint:
 
 
 def write_tensors(folder: Path, tensors: Mapping[str, Tensor]) -> None:
+    import torch.distributed.checkpoint as dcp
+
     files, number, used = {}, 1, 0
     for name, tensor in tensors.items():
         if used and used + tensor.nbytes > FILE_BYTES:
@@ -123,6 +126,8 @@ def sync(path: Path) -> None:
 
 
 def _cause(error: BaseException) -> BaseException:
+    import torch.distributed.checkpoint as dcp
+
     return next(iter(error.failures.values()))[0] if isinstance(error, dcp.CheckpointException) else error
 
 
