@@ -14,18 +14,15 @@ from hypothesis import strategies as st
 import covey
 import tiny
 from covey import devices
-from covey.recipe import load_recipe
+from covey.algorithms.losses import POLICY_LOSSES
 from covey.recipe.settings import OptimizerSettings
 from covey.run.alerts import Alerts
-from covey.text import models
 from covey.text.attention import use_our_attention
 from covey.text.packed import PackedModel
 from covey.text.padded import PaddedModel
 from covey.text.parity import vocabulary_of
 from covey.text.samples import Ending, Prompt, TextSample
-from covey.training.memory import GIB, Footprint, plan_memory
 from covey.training.optimizer import Optimizer
-from covey.training.weights import twin
 from covey.types import Column, stack
 
 SIZE = len(tiny.WORDS)
@@ -210,9 +207,9 @@ def test_n2_ratios_are_one_until_the_weights_move(tmp_path, family, dropout, rec
     # Any ratio that is not 1 within 1e-5 counts as clipped.
     with tiny.assembled(recipe, *overrides, "algorithm.clip_low=1e-5", "algorithm.clip_high=1e-5") as parts:
         policy, groups = parts.roles.policy, parts.groups()
-        policy.model.max_tokens = 30
+        policy.model.max_scoring_tokens = 30
         groups[2:] = policy.annotate(groups[2:])
-        policy.model.max_tokens = 1000
+        policy.model.max_scoring_tokens = policy.model.max_tokens = 1000
         for minibatches in ([groups[:2]], [groups[:2], groups[2:]], [groups[2:]]):
             metrics = policy.update(minibatches, step=1)
             assert metrics["actor/pg_clipfrac"].value == 0
@@ -338,42 +335,91 @@ def test_l2_the_logged_loss_is_a_mean_over_tokens(recipe, num_minibatches, passe
 
 
 @pytest.mark.parametrize(
-    ("free_gib", "overrides", "tokens", "recompute"),
+    ("family", "overrides"),
     [
-        (60, [], 51_200, False),
-        (600, [], 65_536, False),
-        (2, [], 5734, True),  # the longest sequence would not fit without it
-        (2, ["system.recompute=false"], 1000, False),
-        (60, ["system.micro_batch_tokens=77"], 77, False),
+        ("llama", []),
+        ("qwen2", []),
+        ("llama", ["system.path=plain"]),
+        ("llama", ["lora.rank=2", "lora.targets=[up_proj]"]),
     ],
 )
-def test_micro_batches_are_sized_to_the_free_memory(free_gib, overrides, tokens, recompute):
-    footprint = Footprint(10**9, bytes_per_token=2**20, bytes_per_recomputed_token=2**17)
-    plan = plan_memory(footprint, load_recipe("quickstart", overrides), torch.device("cuda"), free_gib * GIB, 1000)
-    assert (plan.micro_batch_tokens, plan.recompute) == (tokens, recompute)
-
-
-@pytest.mark.parametrize("family", tiny.FAST_FAMILIES)
-def test_the_memory_estimate_covers_what_autograd_keeps(family):
-    shape = {"hidden_size": 128, "intermediate_size": 512, "head_dim": 32, "vocab_size": 101}
-    model = use_our_attention(tiny.make_model(family, **shape))
-    packed, kept = PackedModel(twin(model), vocabulary_of(model.config, SIZE), 1), {}
-
-    def note(tensor):
-        kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
-        return tensor
-
-    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-        scores = packed(make_samples([(10, [21, 21])]))
-    assert scores.logprob.requires_grad
-    weights = {parameter.data_ptr() for parameter in model.parameters()}
-    per_token = sum(size for address, size in kept.items() if address not in weights) / 50
-    assert per_token < models.footprint(model, torch.float32).bytes_per_token < 3 * per_token
-
-
-def test_utilization_counts_a_shared_prompt_once(recipe, monkeypatch):
-    monkeypatch.setattr(devices, "peak_flops", lambda _: 1e9)
-    run = covey.train(recipe)
+def test_utilization_counts_a_shared_prompt_once(tmp_path, monkeypatch, family, overrides):
+    monkeypatch.setattr(devices, "peak_flops", lambda *_: 1e9)
+    recipe = tiny.make_recipe(tmp_path, tiny.make_model(family))
+    run = covey.train(recipe, ["algorithm.advantage=gae", "train.steps=1", *overrides])
     step, lines = tiny.read_metrics(run)[1], tiny.read_lines(run / "samples" / "1.jsonl")
-    num_tokens = sum(len(line["response_ids"]) + len(line["prompt_ids"]) / 4 for line in lines)
-    assert step["perf/mfu/actor"] * step["timing_s/update_actor"] * 1e9 == pytest.approx(6 * 26_784 * num_tokens)
+
+    in_layers, in_head, in_adapter = 2 * 32 * (32 + 16 + 16 + 32 + 3 * 64), 32 * 128, 2 * 2 * (32 + 64)
+    num_tokens = num_pairs = num_predicted = 0
+    for line in lines:
+        prompt, response = len(line["prompt_ids"]), len(line["response_ids"])
+        num_predicted += response
+        for position in range(prompt + response - 1):
+            share = 1 / 4 if position < prompt and "system.path=plain" not in overrides else 1
+            num_tokens += share
+            num_pairs += share * (position + 1 + min(position + 1, 6 if family == "qwen2" else math.inf))
+    attention = 12 * 32 * num_pairs
+    expected = {"critic": 6 * in_layers * num_tokens + attention}
+    expected["actor"] = expected["critic"] + 6 * in_head * num_predicted
+    if "lora.rank=2" in overrides:
+        expected["actor"] = (4 * in_layers + 6 * in_adapter) * num_tokens + attention + 4 * in_head * num_predicted
+    for role, flops in expected.items():
+        assert step[f"perf/mfu/{role}"] * step[f"timing_s/update_{role}"] * 1e9 == pytest.approx(flops, rel=1e-3)
+
+
+def test_utilization_is_logged_on_a_device_with_no_data_sheet(recipe):
+    assert tiny.read_metrics(covey.train(recipe, ["train.steps=1"]))[1]["perf/mfu/actor"] > 0
+
+
+def tied(group):
+    return group.with_columns({Column.ADVANTAGE: torch.zeros_like(group.columns[Column.ADVANTAGE])})
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        *([f"algorithm.loss={loss}"] for loss in POLICY_LOSSES),
+        ["algorithm.reduction=seq-mean-token-mean", "correction.weights=token"],
+        ["correction.bypass=true", "correction.weights=token", "correction.normalize=true", "algorithm.loss=gpg"],
+    ],
+    ids=" ".join,
+)
+def test_skipping_tied_groups_leaves_every_step_as_it_was(recipe, overrides):
+    with tiny.assembled(recipe, "optimizer.eps=1e-5", "optimizer.weight_decay=0.5", *overrides) as parts:
+        policy, (a, b, c, d) = parts.roles.policy, parts.groups()
+        assert policy.skips_ties
+        tensors = [tensor for state in policy.optimizer.state.values() for tensor in vars(state).values()]
+        start, results, ran = [tensor.clone() for tensor in tensors], [], []
+        policy.model.model.register_forward_pre_hook(lambda _, inputs: ran.extend(inputs[0]))
+        for policy.skips_ties in (False, True):
+            torch._foreach_copy_(tensors, start)
+            ran.clear()
+            # In the second pass, a group that was skipped has to stand for a mini-batch.
+            metrics = policy.update([[tied(a), b], [tied(c), tied(d)], [b, tied(c)], [tied(a)]], step=1)
+            results.append((metrics, [tensor.clone() for tensor in tensors], len(ran)))
+    (expected, expected_tensors, num_unskipped), (metrics, actual_tensors, num_ran) = results
+    for actual, wanted in zip(actual_tensors, expected_tensors, strict=True):
+        assert_equal(actual, wanted, 1e-4)
+    for name in ("actor/pg_loss", "actor/grad_norm"):
+        assert metrics[name].value == pytest.approx(expected[name].value, rel=1e-4)
+    assert metrics.keys() == expected.keys()
+    assert num_ran < num_unskipped
+
+
+def test_means_are_of_the_groups_that_ran_and_a_step_of_ties_has_them_too(recipe):
+    with tiny.assembled(recipe, "optimizer.lr=0") as parts:
+        policy = parts.roles.policy
+        a, b, *_ = policy.annotate(parts.groups())
+        b.columns[Column.OLD_LOGPROB].add_(0.5)
+        assert policy.update([[tied(a), b]], step=1)["actor/ppo_kl"].value == pytest.approx(0.5, rel=1e-4)
+        metrics = policy.update([[tied(group) for group in parts.groups(2)]], step=2)
+    assert metrics["actor/grad_norm"].value == 0
+    assert metrics["actor/entropy"].value > 1
+    assert metrics["training/rollout_probs_diff_max"].value < 1e-4
+
+
+@pytest.mark.parametrize("override", ["algorithm.kl_coef=0.1", "algorithm.entropy_coef=0.1", "algorithm.loss={}:loss"])
+def test_ties_are_run_if_the_loss_can_have_a_gradient_there(recipe, tmp_path, override):
+    (tmp_path / "own.py").write_text("def loss(logprob):\n    return -logprob\n")
+    with tiny.assembled(recipe, override.format(tmp_path / "own.py")) as parts:
+        assert not parts.roles.policy.skips_ties

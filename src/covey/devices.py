@@ -1,8 +1,10 @@
 """The only file that tells kinds of device apart."""
 
+import gc
 import logging
 import mmap
 import sys
+import time
 import warnings
 import weakref
 from collections.abc import Callable, Iterator
@@ -23,6 +25,7 @@ logger = logging.getLogger(__name__)
 TRITON_DEVICE_TYPES = ("cuda",) if find_spec("triton") else ()
 # Dense bf16 TFLOP/s, from the makers' data sheets. The first name that a card's own contains applies.
 _PEAK_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "A100": 312}
+_still_pinned: list[tuple[mmap.mmap, int, torch.device]] = []  # host buffers that nothing uses
 
 
 def choose(name: str) -> torch.device:
@@ -40,8 +43,28 @@ def describe(device: torch.device) -> str:
     return torch.cuda.get_device_name(device) if is_accelerator(device) else f"CPU, {torch.get_num_threads()} threads"
 
 
-def peak_flops(device: torch.device) -> float | None:
-    return next((rate * 1e12 for name, rate in _PEAK_TFLOPS.items() if name in describe(device)), None)
+@cache
+def peak_flops(device: torch.device, dtype: torch.dtype = torch.bfloat16) -> float:
+    """Operations a second: the maker's figure if we have it, or else that of a matrix product, timed once."""
+    listed = next((rate * 1e12 for name, rate in _PEAK_TFLOPS.items() if name in describe(device)), None)
+    if listed and dtype == torch.bfloat16:
+        return listed
+
+    def seconds(matrix: Tensor) -> float:
+        Mark(device).wait()
+        start = time.perf_counter()
+        torch.mm(matrix, matrix)
+        Mark(device).wait()
+        return time.perf_counter() - start
+
+    best = 0.0
+    for size in (128, 256, 512, 1024, 2048, 4096):
+        matrix = torch.ones(size, size, dtype=dtype, device=device)
+        least = min(seconds(matrix) for _ in range(3))
+        best = max(best, 2 * size**3 / least)
+        if least > 0.003:  # the next would take eight times as long
+            break
+    return best
 
 
 def is_accelerator(device: torch.device) -> bool:
@@ -75,6 +98,33 @@ def own_queue(device: torch.device) -> Iterator[None]:
 @cache
 def _urgent_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device, priority=-1)
+
+
+def copy_queue(device: torch.device, direction: str) -> AbstractContextManager[None]:
+    """Copies that are made in here run beside the device's other work, and beside those in another direction."""
+    return torch.cuda.stream(_copy_stream(device, direction)) if is_accelerator(device) else nullcontext()
+
+
+@cache
+def _copy_stream(device: torch.device, direction: str) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
+
+
+class Mark:
+    """The end of the work that is in the current queue. A CPU has no queue, so there it has been reached already."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._event = torch.cuda.current_stream(device).record_event() if is_accelerator(device) else None
+
+    def hold_queue(self) -> None:
+        """What is put in the current queue next waits for it. The host does not."""
+        if self._event is not None:
+            torch.cuda.current_stream(self._device).wait_event(self._event)
+
+    def wait(self) -> None:
+        if self._event is not None:
+            self._event.synchronize()
 
 
 def upload(tensor: Tensor, device: torch.device) -> Tensor:
@@ -123,6 +173,9 @@ def host_buffer(size: int, device: torch.device) -> memoryview:
 
 def _unpin(pages: mmap.mmap, address: int, device: torch.device) -> None:
     """Holding `pages` keeps them mapped until the driver has let go of them."""
+    if torch.cuda.is_current_stream_capturing():  # garbage is collected at any time, and this would spoil the graph
+        _still_pinned.append((pages, address, device))
+        return
     torch.cuda.synchronize(device)
     torch.cuda.cudart().cudaHostUnregister(address)
 
@@ -146,6 +199,19 @@ def free_memory(device: torch.device) -> int:
     free, total = torch.cuda.mem_get_info(device)
     allowed = int(total * torch.cuda.get_per_process_memory_fraction(device))
     return min(free + torch.cuda.memory_reserved(device), allowed) - torch.cuda.memory_allocated(device)
+
+
+def reclaim_memory(device: torch.device) -> None:
+    """Free the tensors that only garbage holds, and hand back the allocator's spare blocks. It is slow."""
+    gc.collect()
+    while _still_pinned:
+        _unpin(*_still_pinned.pop())
+    drop_spare_blocks(device)
+
+
+def drop_spare_blocks(device: torch.device) -> None:
+    if is_accelerator(device):
+        torch.cuda.empty_cache()
 
 
 def _container_headroom() -> int:

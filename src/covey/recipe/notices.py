@@ -25,7 +25,10 @@ _ONLY_FOR_TEXT = {
         *("gsm8k_rule", "math_rule", "overlong_tokens", "overlong_penalty", "overlong_limit"),
         *("add_turn_info", "keep_special_tokens"),
     ),
-    "system": ("path", "graphs", "micro_batch_tokens", "cache_tokens", "max_sequences"),
+    "system": (
+        *("path", "graphs", "micro_batch_tokens", "cache_tokens", "max_sequences"),
+        *("offload_optimizer", "offload_reference"),
+    ),
     "run": ("max_sampler_kl",),
 }
 _WINDOW_SETTINGS = ("window_range", "window_start", "window_seed", "window_every")
@@ -125,6 +128,10 @@ def _unused_for_text(recipe: Recipe, has_own_reward: bool, arguments: Collection
     if algorithm.advantage == "gdpo":
         unseen = changed("kl_penalty", ["coef"]) + changed("reward", ["overlong_tokens"])
         yield unseen, "gdpo reads only the outputs in algorithm.output_weights"
+    if not recipe.has_reference:
+        yield changed("system", ["offload_reference"]), "there is no reference policy"
+    elif recipe.lora.enabled:
+        yield changed("system", ["offload_reference"]), "an adapter's reference policy shares the policy's weights"
     if not recipe.has_critic:
         yield changed("critic", but=["enabled", "warmup_steps"]) + changed("critic_optimizer"), "there is no critic"
 

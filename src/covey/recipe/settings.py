@@ -391,9 +391,13 @@ class SystemSettings(Section):
     graphs: bool = True
     """On a GPU and the fast path, replay decoding steps as CUDA graphs."""
     recompute: bool | None = None
-    """Recompute activations in the backward pass. By default, only if the longest sequence needs it."""
+    """Recompute activations in the backward pass. By default, in only as many layers as the memory demands."""
+    offload_optimizer: bool | None = None
+    """Keep the master weights and AdamW's moments in host memory. By default, only if the GPU needs the room."""
+    offload_reference: bool | None = None
+    """Keep the reference policy in host memory between its passes. By default, only if the GPU needs the room."""
     micro_batch_tokens: PositiveInt | None = None
-    """Tokens in each forward pass of the trainer. By default, what the memory holds."""
+    """Tokens in each forward pass of the trainer. By default, what the memory holds. It falls if that runs out."""
     cache_tokens: PositiveInt | None = None
     """Size of the sampler's cache. By default, what the step can use or the memory holds."""
     max_sequences: PositiveInt | None = None

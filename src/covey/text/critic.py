@@ -1,13 +1,14 @@
 """The role that learns what a response will score, from the state before each of its tokens."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from covey.algorithms.objectives import Loss, ValueLoss
 from covey.algorithms.reductions import Counts
 from covey.stats import Metrics, Stat, merge, prefixed, timed
-from covey.text.passes import MicroBatched, Outputs, TextGroups, has_tokens
+from covey.text.passes import MicroBatched, Outputs, TextGroups, counts_of, has_tokens
 from covey.text.samples import TextSample
 from covey.text.saving import ModelFiles
 from covey.training.optimizer import Optimizer
@@ -41,13 +42,16 @@ class Critic:
         def loss_of(outputs: Outputs, columns: Columns, counts: Counts) -> Loss:
             return self._loss(outputs[0], columns, counts)
 
-        lr = self._schedule(step)
+        lr, flops = self._schedule(step), 0
         metrics = [{"critic/lr": Stat(lr)}]
-        with timed("update_critic", metrics):
+        with timed("update_critic", metrics), self.optimizer.summing():
             for groups in filter(has_tokens, minibatches):
-                _, found = self.model.descend(groups, self.needs, loss_of, self.optimizer, lr)
-                metrics.append(prefixed("critic/", found))
-        return merge(metrics)
+                loss = partial(loss_of, counts=counts_of(groups))
+                descent = self.model.descend(groups, self.needs, loss, self.optimizer, lr)
+                metrics.append(prefixed("critic/", descent.metrics))
+                flops += descent.flops
+        found = merge(metrics)
+        return found | {"perf/mfu/critic": self.model.utilization(flops, found["timing_s/update_critic"].value)}
 
     def describe(self, folder: Path) -> None:
         self._files.describe(folder)

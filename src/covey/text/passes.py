@@ -1,6 +1,10 @@
 """Forward and backward passes over groups, in micro-batches. The policy, the reference and the critic all use them."""
 
+import logging
 from collections.abc import Callable, Collection, Iterator, Sequence
+from functools import cached_property
+from itertools import groupby
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -9,22 +13,45 @@ from covey import devices
 from covey.algorithms.objectives import Loss
 from covey.algorithms.reductions import Counts
 from covey.stats import Metrics, Stat, summed
-from covey.text.packed import Packed
+from covey.text.flops import Arithmetic
+from covey.text.models import body_of, layers_of
+from covey.text.packed import Packed, PackedModel
 from covey.text.padded import Padded
 from covey.text.samples import TextSample
+from covey.training.layers import recompute_layers
+from covey.training.memory import MemoryPlan
 from covey.training.optimizer import Optimizer
 from covey.types import Column, Columns, Group, stack, unstack
 
+logger = logging.getLogger(__name__)
+
 TextGroups = Sequence[Group[TextSample]]
 Outputs = list[Tensor]  # a model's, each [samples, positions]
+Result = TypeVar("Result")
+
+SHRINKAGE = 0.75  # of a micro-batch that did not fit
+
+
+class Descent(NamedTuple):
+    """What an optimiser step gives."""
+
+    groups: TextGroups  # with the columns that were asked for
+    metrics: Metrics
+    flops: int
 
 
 class MicroBatched:
-    """A model, run on as many samples at a time as fit."""
+    """A model, run on as many samples at a time as fit. If the memory runs out, it learns to take fewer."""
 
-    def __init__(self, model: Packed | Padded, max_tokens: int) -> None:
-        self.model, self.max_tokens = model, max_tokens
-        self.device: torch.device = model.model.device
+    def __init__(self, model: Packed | Padded, plan: MemoryPlan) -> None:
+        self.model, self.max_tokens, self.max_scoring_tokens = model, plan.micro_batch_tokens, plan.scoring_tokens
+        self._whole_layers = layers_of(body_of(model.model))  # that keep their activations
+        self._running: Sequence[TextSample] = ()  # the micro-batch, while there is one
+        self._recompute(plan.num_recomputed)
+
+    @property
+    def device(self) -> torch.device:
+        return self.model.model.device
 
     @torch.no_grad()
     def annotate(self, groups: TextGroups, *columns: Column) -> list[Group[TextSample]]:
@@ -32,63 +59,148 @@ class MicroBatched:
         todo = [group for group in groups if columns[0] not in group.columns]
         if not todo:
             return list(groups)
-        done = iter(with_outputs(todo, [outputs for _, outputs in self._run(todo)], *columns))
+        parts = self._retrying(lambda: [found[: len(columns)] for _, found in self._run(todo, self.max_scoring_tokens)])
+        # With no parts, every group is empty.
+        outputs = _joined(parts).cpu() if parts else [stack(todo, Column.MASK).float()] * len(columns)
+        done = iter(unstack(todo, dict(zip(columns, outputs, strict=True))))
         return [group if columns[0] in group.columns else next(done) for group in groups]
 
     def descend(
         self,
         groups: TextGroups,
         needs: Collection[Column],
-        loss_of: Callable[[Outputs, Columns, Counts], Loss],
+        loss_of: Callable[[Outputs, Columns], Loss],
         optimizer: Optimizer,
         lr: float,
-    ) -> tuple[list[Outputs], Metrics]:
-        """One optimiser step on a mini-batch. Returns each micro-batch's outputs from before it, and its metrics."""
-        on_host = {name: stack(groups, name) for name in needs}
-        columns = {name: devices.upload(values, self.device) for name, values in on_host.items()}
-        counts = Counts.of(on_host[Column.MASK])
-        seen, shares = [], []
-        for rows, outputs in self._run(groups):
-            seen.append([output.detach() for output in outputs])
-            loss = loss_of(outputs, {name: values[rows] for name, values in columns.items()}, counts)
-            loss.value.backward()
-            shares.append(loss.metrics)
+        fills: Sequence[Column] = (),
+    ) -> Descent:
+        """One optimiser step on a mini-batch. The model's outputs from before it go in the columns that it `fills`.
+
+        The host waits for the device once, when only the optimiser's own work is left.
+        """
+        columns = {name: devices.upload(stack(groups, name), self.device) for name in needs}
+
+        def backward_passes() -> tuple[list[Outputs], list[dict[str, Tensor]]]:
+            optimizer.drop_gradients()  # of an attempt that ran out of memory
+            seen, shares = [], []
+            for rows, outputs in self._run(groups, self.max_tokens):
+                seen.append([output.detach() for output in outputs[: len(fills)]])
+                loss = loss_of(outputs, {name: values[rows] for name, values in columns.items()})
+                loss.value.backward()
+                shares.append(loss.metrics)
+            return seen, shares
+
+        seen, shares = self._retrying(backward_passes)
+        read_totals = devices.download(_totals(shares))
+        read_outputs = devices.download(_joined(seen)) if fills else None
+        flops = self._arithmetic.count(_samples(groups), shares_prompts=isinstance(self.model, Packed))
         grad_norm = optimizer.step(lr)
 
         metrics = {"skipped_updates": summed(int(grad_norm is None))}
         if grad_norm is not None:
             # Each is a figure for this whole mini-batch. The step then averages its updates.
-            totals = torch.stack([torch.stack([share[name] for name in shares[0]]) for share in shares]).sum(0)
-            metrics |= {name: Stat(total) for name, total in zip(shares[0], totals.tolist(), strict=True)}
+            metrics |= {name: Stat(total) for name, total in zip(shares[0], read_totals().tolist(), strict=True)}
             metrics["grad_norm"] = Stat(grad_norm)
-        return seen, metrics
+        filled = unstack(groups, dict(zip(fills, read_outputs(), strict=True))) if read_outputs else groups
+        return Descent(filled, metrics, flops)
 
-    def count_tokens(self, groups: TextGroups) -> int:
-        """That a pass runs. Packed, a group's prompt runs once."""
-        samples = [sample for group in groups for sample in group.samples]
-        prompts = [sample.prompt for sample in samples]
-        run = set(prompts) if isinstance(self.model, Packed) else prompts
-        return sum(len(prompt.ids) for prompt in run) + sum(len(sample.response_ids) for sample in samples)
+    def utilization(self, flops: int, seconds: float) -> Stat:
+        return Stat(flops / seconds / devices.peak_flops(self.device, self.model.model.dtype))
 
-    def _run(self, groups: TextGroups) -> Iterator[tuple[slice, Outputs]]:
+    def count_tokens(self, samples: Sequence[TextSample]) -> int:
+        """That they take up in one micro-batch."""
+        if isinstance(self.model, Padded):
+            return len(samples) * max(map(len, samples))
+        prompts = {sample.prompt for sample in samples}
+        return sum(len(prompt.ids) for prompt in prompts) + sum(len(sample.response_ids) - 1 for sample in samples)
+
+    def split(self, samples: Sequence[TextSample], max_tokens: int) -> list[slice]:
+        """As few micro-batches as the limit allows, of about the same size: a small one leaves the device idle."""
+        parts = list(self.model.split(samples, max_tokens))
+        if len(parts) < 2 or isinstance(self.model, Padded):
+            return parts
+        sizes = [self.count_tokens(list(members)) for _, members in groupby(samples, lambda sample: sample.prompt)]
+        # With room for one more group, each part reaches its share before it is cut, so there are no more of them.
+        even = sum(sizes) // len(parts) + max(sizes)
+        return list(self.model.split(samples, even)) if even < max_tokens else parts
+
+    @cached_property
+    def _arithmetic(self) -> Arithmetic:
+        return Arithmetic.of(self.model.model)
+
+    def _run(self, groups: TextGroups, max_tokens: int) -> Iterator[tuple[slice, Outputs]]:
         """Each micro-batch's rows in `stack(groups, ...)`, and its outputs at that width."""
-        samples = [sample for group in groups for sample in group.samples]
-        width = max(group.columns[Column.MASK].shape[1] for group in groups)
-        for rows in self.model.split(samples, self.max_tokens):
+        samples, width = _samples(groups), max(group.columns[Column.MASK].shape[1] for group in groups)
+        for rows in self.split(samples, max_tokens):
+            self._running = samples[rows]
             yield (
                 rows,
                 [torch.nn.functional.pad(part, (0, width - part.shape[1])) for part in self.model(samples[rows])],
             )
+        self._running = ()
+
+    def _retrying(self, passes: Callable[[], Result]) -> Result:
+        remedies: dict[str, str] = {}
+        while True:
+            try:
+                result = passes()
+                break
+            except torch.OutOfMemoryError:
+                if not (remedy := self._take_less()):
+                    raise
+                remedies |= remedy
+            # Only out here is the error gone, and with it the frames that hold the activations.
+            devices.reclaim_memory(self.device)
+        if remedies:
+            logger.warning(
+                f"A micro-batch ran out of memory, so from here on {', and '.join(remedies.values())}. The results "
+                "are the same. To start that way, set system.micro_batch_tokens or system.recompute."
+            )
+        return result
+
+    def _take_less(self) -> dict[str, str]:
+        """Change one thing, so that the micro-batch that is running will fit. Says what, if anything can be."""
+        failed, self._running = self._running, ()
+        if len(failed) > 1:
+            limit = max(1, int(self.count_tokens(failed) * SHRINKAGE))
+            self.max_tokens = min(self.max_tokens, limit)
+            if torch.is_grad_enabled():
+                return {"size": f"each holds up to {limit:,} tokens"}
+            self.max_scoring_tokens = limit
+            return {"size": f"each without gradients holds up to {limit:,} tokens"}
+        if not (failed and torch.is_grad_enabled()):
+            return {}
+        if isinstance(self.model, PackedModel) and self.model.keeps_logits:
+            self.model.keeps_logits = False
+            return {"logits": "logits are not kept"}
+        if not self._whole_layers:
+            return {}
+        self._recompute(len(self._whole_layers))
+        return {"layers": "every layer is recomputed"}
+
+    def _recompute(self, count: int) -> None:
+        """The first ones, since by the time that the backward pass is there, the others have freed their memory."""
+        if count:
+            recompute_layers(self.model.model, self._whole_layers[:count])
+            del self._whole_layers[:count]
 
 
-def with_outputs(groups: TextGroups, parts: Sequence[Outputs], *columns: Column) -> list[Group[TextSample]]:
-    def collect(index: int) -> Tensor:
-        if not parts:  # every group is empty
-            return stack(groups, Column.MASK).float()
-        return torch.cat([part[index] for part in parts]).cpu()
-
-    return unstack(groups, {column: collect(index) for index, column in enumerate(columns)})
+def counts_of(groups: TextGroups) -> Counts:
+    return Counts(*map(sum, zip(*(Counts.of(group.columns[Column.MASK]) for group in groups), strict=True)))
 
 
 def has_tokens(groups: TextGroups) -> bool:
     return any(group.columns[Column.MASK].any() for group in groups)
+
+
+def _samples(groups: TextGroups) -> list[TextSample]:
+    return [sample for group in groups for sample in group.samples]
+
+
+def _joined(parts: Sequence[Outputs]) -> Tensor:
+    """[outputs, samples, positions]"""
+    return torch.stack([torch.cat(column) for column in zip(*parts, strict=True)])
+
+
+def _totals(shares: Sequence[dict[str, Tensor]]) -> Tensor:
+    return torch.stack([share[name] for share in shares for name in shares[0]]).view(len(shares), -1).sum(0)

@@ -1,27 +1,35 @@
 """The roles that score tokens with a language model: the policy that learns, and the reference that does not."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from covey import devices
 from covey.algorithms.objectives import Loss, PolicyLoss
-from covey.algorithms.reductions import Counts
 from covey.protocols import Annotator
 from covey.stats import Metrics, Reduction, Stat, merge, prefixed, timed
-from covey.text.passes import MicroBatched, Outputs, TextGroups, has_tokens, with_outputs
+from covey.text.passes import Descent, MicroBatched, Outputs, TextGroups, counts_of, has_tokens
 from covey.text.samples import TextSample
 from covey.text.saving import ModelFiles
+from covey.training.offload import visiting
 from covey.training.optimizer import Optimizer
 from covey.types import Column, Columns, Group, State, Weights, chosen, stack
 
+_OLD_COLUMNS = (Column.OLD_LOGPROB, Column.ENTROPY)
+_OF_THE_WHOLE = ("pg_loss", "grad_norm", "skipped_updates")  # an update's metrics that skipping ties leaves as they are
+
 
 class Reference:
-    def __init__(self, model: MicroBatched) -> None:
-        self._model = model
+    def __init__(self, model: MicroBatched, visits: torch.device | None = None) -> None:
+        """A model that is parked on the host `visits` a device for its passes."""
+        self._model, self._visits = model, visits
 
     def annotate(self, groups: TextGroups) -> list[Group[TextSample]]:
-        return self._model.annotate(groups, Column.REFERENCE_LOGPROB)
+        with visiting(self._model.model, self._visits) if self._visits else nullcontext():
+            return self._model.annotate(groups, Column.REFERENCE_LOGPROB)
 
 
 class Policy:
@@ -33,9 +41,13 @@ class Policy:
         loss: PolicyLoss,
         files: ModelFiles,
         correction: Annotator[TextSample] | None = None,
+        skips_ties: bool = False,
     ) -> None:
-        """`correction` runs before each update, on the log-probabilities of that moment."""
-        self.model, self.optimizer = model, optimizer
+        """`correction` runs before each update, on the log-probabilities of that moment.
+
+        `skips_ties` is for a loss that has no gradient where the advantage is 0.
+        """
+        self.model, self.optimizer, self.skips_ties = model, optimizer, skips_ties
         self._schedule, self._loss, self._files, self._correction = schedule, loss, files, correction
         self._version = 0
 
@@ -48,25 +60,29 @@ class Policy:
         return self.optimizer.num_updates
 
     def annotate(self, groups: TextGroups) -> list[Group[TextSample]]:
-        return self.model.annotate(groups, Column.OLD_LOGPROB, Column.ENTROPY)
+        return self.model.annotate(groups, *_OLD_COLUMNS)
 
     def update(self, minibatches: Sequence[TextGroups], step: int) -> Metrics:
         minibatches, lr = list(filter(has_tokens, minibatches)), self._schedule(step)
         metrics: list[Metrics] = []
         # A group comes again in each pass, perhaps in another mini-batch, and keeps its old log-probabilities.
         known = _by_draw(group for groups in minibatches for group in groups)
-        # The first mini-batch meets the step's own weights, so its update's forward pass is its old pass too.
-        first = _by_draw(minibatches[0] if minibatches else ())
-        if Column.OLD_LOGPROB in self._loss.needs:
+        if Column.OLD_LOGPROB in self._loss.needs and minibatches:
             with timed("old_log_prob", metrics):
-                for groups in minibatches[1:]:
-                    known |= _by_draw(self.annotate([known[draw] for draw in _by_draw(groups) if draw not in first]))
-        with timed("update_actor", metrics):
+                # The first mini-batch meets the step's own weights, so its update's forward pass is its old pass too.
+                first = _by_draw(self._worth_running(minibatches[0]))
+                later = _by_draw(group for groups in minibatches[1:] for group in self._worth_running(groups))
+                known |= _by_draw(self.annotate([group for draw, group in later.items() if draw not in first]))
+        flops = 0
+        with timed("update_actor", metrics), self.optimizer.summing():
             for index, groups in enumerate(minibatches):
-                groups = [known[draw] for draw in _by_draw(groups)]
-                seen = self._update(groups, lr, metrics)
-                if index == 0 and seen and not _have_old(groups):
-                    known |= _by_draw(with_outputs(groups, seen, Column.OLD_LOGPROB, Column.ENTROPY))
+                descent = self._update([known[draw] for draw in _by_draw(groups)], lr, index == 0, metrics)
+                flops += descent.flops
+                if index == 0:
+                    # Only these columns are taken, since a correction's are for that one update.
+                    for draw, group in _by_draw(descent.groups).items():
+                        old = {name: values for name, values in group.columns.items() if name in _OLD_COLUMNS}
+                        known[draw] = known[draw].with_columns(old)
         self._version = step
         constants = {
             "actor/lr": Stat(lr),
@@ -75,7 +91,8 @@ class Policy:
         }
         found = merge([*metrics, constants])
         scored = [group for group in known.values() if Column.OLD_LOGPROB in group.columns]
-        return found | starting_metrics(scored) | self._utilization(minibatches, found["timing_s/update_actor"].value)
+        found["perf/mfu/actor"] = self.model.utilization(flops, found["timing_s/update_actor"].value)
+        return found | starting_metrics(scored)
 
     def weights(self) -> Weights:
         return Weights(self._version, self.optimizer.parameters.items())
@@ -94,30 +111,34 @@ class Policy:
         self.optimizer.restore(values)
         self._version = values["version"]
 
-    def _update(self, groups: TextGroups, lr: float, metrics: list[Metrics]) -> list[Outputs]:
+    def _update(self, groups: TextGroups, lr: float, is_first: bool, metrics: list[Metrics]) -> Descent:
         if self._correction:
             earlier = {name for group in groups for name in group.metrics}
             groups = self._correction.annotate(self.model.annotate(groups, Column.CURRENT_LOGPROB))
             metrics += [{name: stat for name, stat in g.metrics.items() if name not in earlier} for g in groups]
             if not has_tokens(groups):
-                return []
+                return Descent([], {}, 0)
+        counts, groups = counts_of(groups), self._worth_running(groups)
 
-        def loss_of(outputs: Outputs, columns: Columns, counts: Counts) -> Loss:
+        def loss_of(outputs: Outputs, columns: Columns) -> Loss:
             logprob, entropy = outputs
             return self._loss(logprob, entropy, {Column.OLD_LOGPROB: logprob.detach(), **columns}, counts)
 
         needs = self._loss.needs if _have_old(groups) else self.needs
-        seen, found = self.model.descend(groups, needs, loss_of, self.optimizer, lr)
-        metrics.append(prefixed("actor/", found))
-        return seen
+        fills = _OLD_COLUMNS if is_first and not _have_old(groups) else ()
+        descent = self.model.descend(groups, needs, loss_of, self.optimizer, lr, fills)
+        # A tied group's loss is known to be 0, but its ratios are not known, so their means are of the tokens that ran.
+        scale = counts.num_tokens / counts_of(groups).num_tokens
+        means = {name: Stat(stat.total * scale) for name, stat in descent.metrics.items() if name not in _OF_THE_WHOLE}
+        metrics.append(prefixed("actor/", descent.metrics | means))
+        return descent
 
-    def _utilization(self, minibatches: Sequence[TextGroups], seconds: float) -> Metrics:
-        """Of the work that was done: six operations for each weight and token, or four if the weight is frozen."""
-        if not (peak := devices.peak_flops(self.model.device)):
-            return {}
-        num_tokens = sum(map(self.model.count_tokens, minibatches))
-        per_token = sum((6 if weight.requires_grad else 4) * weight.numel() for weight in self.model.model.parameters())
-        return {"perf/mfu/actor": Stat(per_token * num_tokens / seconds / peak)}
+    def _worth_running(self, groups: TextGroups) -> TextGroups:
+        """If every group is tied, the smallest runs. That gives AdamW its gradient of 0, and the step its metrics."""
+        if not self.skips_ties:
+            return groups
+        untied = [g for g in groups if (g.columns[Column.MASK] & (g.columns[Column.ADVANTAGE] != 0)).any()]
+        return untied or [min((g for g in groups if has_tokens([g])), key=lambda g: self.model.count_tokens(g.samples))]
 
 
 def _by_draw(groups: Iterable[Group[TextSample]]) -> dict[int, Group[TextSample]]:

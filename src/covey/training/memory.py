@@ -1,18 +1,27 @@
-"""Sizing the work to the memory that is there. It changes the speed, and never the result."""
+"""Sizing the work to the memory that is there. It changes the speed, and never the result.
+
+What lives on the host is decided before any weight is loaded. The passes are sized afterwards, to what is left.
+"""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
 from covey import devices
+from covey.errors import UserError
 from covey.recipe import Recipe
-from covey.recipe.settings import OptimizerSettings
+from covey.recipe.settings import OptimizerSettings, SystemSettings
 
 GIB = 2**30
-WORKSPACE_BYTES = GIB  # chunks of logits, and the libraries' scratch space
+WORKSPACE_BYTES = GIB  # chunks of logits or of the optimiser's state, and the libraries' scratch space
+HOST_WORKSPACE_BYTES = 2 * GIB  # samples, and the processes that compile and score
 USABLE_SHARE = 0.85  # the rest is left for fragmentation
 # Larger micro-batches are no faster.
 MOST_TOKENS_ON_ACCELERATOR, MOST_TOKENS_ON_CPU = 65_536, 4096
+# Each micro-batch adds a whole gradient to the sums. With fewer tokens, that costs about as much as recomputing does.
+BUSY_TOKENS = 2048
+TOKENS_BEFORE_LOGITS = 16_384  # only a micro-batch this large has memory to spare for its logits
 
 
 @dataclass(frozen=True)
@@ -21,18 +30,46 @@ class Footprint:
 
     num_parameters: int
     bytes_per_token: int  # of activations kept for the backward pass
-    bytes_per_recomputed_token: int
+    bytes_per_recomputed_token: int  # with every layer recomputed
     num_frozen: int = 0  # of the parameters
+    num_layers: int = 1
+    bytes_per_scored_token: int = 1  # in a pass with no gradients
+    logit_bytes_per_token: int = 0  # 0 if it cannot keep its logits
+    largest_trained: int = 0  # the number of elements in one tensor
+    gradient_bytes: int = 0  # the most that a backward pass holds on their way to the sums
+    widest: int = 1  # of a token's activations
+
+    @property
+    def num_trained(self) -> int:
+        return self.num_parameters - self.num_frozen
+
+    def activation_bytes(self, num_tokens: int, num_recomputed: int) -> int:
+        saving = (self.bytes_per_token - self.bytes_per_recomputed_token) * num_recomputed // self.num_layers
+        return num_tokens * (self.bytes_per_token - saving)
+
+
+class Placement(NamedTuple):
+    """What lives on the host."""
+
+    optimizer: bool = False
+    reference: bool = False
+
+    def describe(self) -> str:
+        names = [name for name, away in zip(("optimiser's state", "reference policy"), self, strict=True) if away]
+        return " and ".join(f"the {name}" for name in names)
 
 
 @dataclass(frozen=True)
 class MemoryPlan:
     micro_batch_tokens: int
-    recompute: bool
+    num_recomputed: int  # layers
+    scoring_tokens: int  # in a pass with no gradients
+    keeps_logits: bool = False
 
-    def describe(self) -> str:
-        recompute = ", with activations recomputed" if self.recompute else ""
-        return f"up to {self.micro_batch_tokens:,} tokens{recompute}"
+    def describe(self, num_layers: int) -> str:
+        recompute = f", with {self.num_recomputed} of {num_layers} layers recomputed" if self.num_recomputed else ""
+        logits = ", with their logits kept" if self.keeps_logits else ""
+        return f"up to {self.micro_batch_tokens:,} tokens{recompute}{logits}; {self.scoring_tokens:,} without gradients"
 
 
 def choose_dtype(recipe: Recipe, device: torch.device) -> torch.dtype:
@@ -44,33 +81,139 @@ def possible_dtypes(recipe: Recipe) -> list[torch.dtype]:
     return [torch.bfloat16, torch.float32] if recipe.system.dtype == "auto" else [getattr(torch, recipe.system.dtype)]
 
 
+def sum_bytes(footprint: Footprint, settings: OptimizerSettings, dtype: torch.dtype) -> int:
+    """The gradients' sums."""
+    return footprint.num_trained * (4 if settings.master_weights else dtype.itemsize)
+
+
+def _state_bytes(footprint: Footprint, settings: OptimizerSettings, dtype: torch.dtype) -> int:
+    """Two moments, and the master weights if there are any."""
+    return sum_bytes(footprint, settings, dtype) * (3 if settings.master_weights and dtype != torch.float32 else 2)
+
+
+def _learners(policy: Footprint, critic: Footprint | None, recipe: Recipe) -> list[tuple[Footprint, OptimizerSettings]]:
+    return [(policy, recipe.optimizer), *([(critic, recipe.critic_optimizer)] if critic else [])]
+
+
 def resident_bytes(policy: Footprint, critic: Footprint | None, recipe: Recipe, dtype: torch.dtype) -> int:
-    """What stays allocated all through the run: the models, and their optimisers' state."""
-
-    def in_training(footprint: Footprint, settings: OptimizerSettings) -> int:
-        state = 4 * 4 if settings.master_weights and dtype != torch.float32 else 3 * dtype.itemsize
-        return footprint.num_parameters * dtype.itemsize + (footprint.num_parameters - footprint.num_frozen) * state
-
+    """The models, their optimisers' state, and the sums of the one that is being updated."""
+    learners = _learners(policy, critic, recipe)
     # The reference shares whatever the policy does not train.
-    reference = (policy.num_parameters - policy.num_frozen) * dtype.itemsize if recipe.has_reference else 0
-    for_critic = in_training(critic, recipe.critic_optimizer) if critic else 0
-    return in_training(policy, recipe.optimizer) + reference + for_critic
+    num_weights = sum(footprint.num_parameters for footprint, _ in learners) + recipe.has_reference * policy.num_trained
+    state = sum(_state_bytes(*learner, dtype) for learner in learners)
+    return num_weights * dtype.itemsize + state + max(sum_bytes(*learner, dtype) for learner in learners)
 
 
-def least_bytes(policy: Footprint, critic: Footprint | None, recipe: Recipe, dtype: torch.dtype, length: int) -> int:
-    """What training needs at the least: one sequence of this length at a time, with recomputation."""
-    activations = length * max(footprint.bytes_per_recomputed_token for footprint in (policy, critic) if footprint)
-    return resident_bytes(policy, critic, recipe, dtype) + activations + WORKSPACE_BYTES
+@dataclass(frozen=True)
+class Workload:
+    """A text run, as far as memory goes."""
+
+    policy: Footprint
+    critic: Footprint | None
+    recipe: Recipe
+    dtype: torch.dtype
+    longest_sequence: int
+
+    @property
+    def footprints(self) -> list[Footprint]:
+        return [self.policy, *filter(None, [self.critic])]
+
+    @property
+    def resident_bytes(self) -> int:
+        return resident_bytes(self.policy, self.critic, self.recipe, self.dtype)
+
+    def placements(self) -> list[Placement]:
+        """Those that the settings allow, the fastest first. Beside a streamed optimiser, parking costs little."""
+        recipe, settings = self.recipe, self.recipe.system
+        reference = settings.offload_reference if recipe.has_reference and not recipe.lora.enabled else False
+        every = [Placement(False, False), Placement(False, True), Placement(True, True), Placement(True, False)]
+        return [
+            p for p in every if settings.offload_optimizer in (None, p.optimizer) and reference in (None, p.reference)
+        ]
+
+    def offloaded_bytes(self, placement: Placement) -> int:
+        state = sum(_state_bytes(*learner, self.dtype) for learner in _learners(self.policy, self.critic, self.recipe))
+        return placement.optimizer * state + placement.reference * self.policy.num_trained * self.dtype.itemsize
+
+    def host_bytes(self, placement: Placement) -> int:
+        """With room for a save, which holds its largest tensor three times over."""
+        saving = 3 * 4 * max(footprint.largest_trained for footprint in self.footprints)
+        return any(placement) * (self.offloaded_bytes(placement) + saving + HOST_WORKSPACE_BYTES)
+
+    def least_device_bytes(self, placement: Placement) -> int:
+        """For one sequence at a time, with every layer recomputed."""
+        staying = self.resident_bytes - self.offloaded_bytes(placement)
+        passing = max(
+            f.gradient_bytes + f.activation_bytes(self.longest_sequence, f.num_layers) for f in self.footprints
+        )
+        loading = max(f.num_parameters * self.dtype.itemsize + 4 * f.num_trained for f in self.footprints)  # for parity
+        return max(staying + passing, loading) + WORKSPACE_BYTES
+
+
+def place(work: Workload, device: torch.device, free_bytes: int, free_host_bytes: int) -> Placement:
+    """Offload what it takes to train without recomputing. If nothing does that, offload what it takes to train."""
+    settings, allowed = work.recipe.system, work.placements()
+    if not devices.is_accelerator(device):  # the host's memory is the device's, so offloading gains nothing
+        if (needed := work.least_device_bytes(Placement())) > free_bytes:
+            raise _too_little(work, needed, free_bytes, "memory")
+        return min(allowed)
+    on_device = [placement for placement in allowed if work.least_device_bytes(placement) <= free_bytes]
+    if not on_device:
+        raise _too_little(work, min(map(work.least_device_bytes, allowed)), free_bytes, "the GPU's memory")
+    possible = [placement for placement in on_device if work.host_bytes(placement) <= free_host_bytes]
+    if not possible:
+        least = min(on_device, key=work.host_bytes)
+        raise _too_little(work, work.host_bytes(least), free_host_bytes, f"host memory for {least.describe()}")
+
+    def keeps_busy(placement: Placement, recomputes: bool) -> bool:
+        free = free_bytes - work.resident_bytes + work.offloaded_bytes(placement)
+        tokens = _wanted_tokens(settings, device, work.longest_sequence)
+        return all(f.activation_bytes(tokens, recomputes * f.num_layers) <= _usable(f, free) for f in work.footprints)
+
+    ways = (False, True) if settings.recompute is None else (settings.recompute,)
+    busy = (placement for recomputes in ways for placement in possible if keeps_busy(placement, recomputes))
+    return next(busy, max(possible, key=work.offloaded_bytes))
+
+
+def _too_little(work: Workload, needed: int, free: int, of_what: str) -> UserError:
+    settings = work.recipe.system
+    fixed = [
+        f"system.{name}" for name in ("offload_optimizer", "offload_reference") if getattr(settings, name) is not None
+    ]
+    return UserError(
+        f"Training this model needs at least {needed / GIB:.1f} GiB of {of_what}, but only {free / GIB:.1f} GiB is "
+        "free. Use a smaller model or shorter responses"
+        + (f", or leave {' and '.join(fixed)} unset" if fixed else "")
+        + ("." if work.recipe.lora.enabled else ", or train an adapter with lora.rank=32.")
+    )
 
 
 def plan_memory(
-    footprint: Footprint, recipe: Recipe, device: torch.device, free_bytes: int, longest_sequence: int
+    footprint: Footprint, settings: SystemSettings, device: torch.device, free_bytes: int, longest_sequence: int
 ) -> MemoryPlan:
-    """`free_bytes` is measured with everything resident in place, and the sampler's cache released."""
-    settings, usable = recipe.system, max(0, int(free_bytes * USABLE_SHARE) - WORKSPACE_BYTES)
-    recompute = settings.recompute
-    if recompute is None:
-        recompute = usable < max(longest_sequence, settings.micro_batch_tokens or 0) * footprint.bytes_per_token
-    fitting = usable // (footprint.bytes_per_recomputed_token if recompute else footprint.bytes_per_token)
-    most = MOST_TOKENS_ON_ACCELERATOR if devices.is_accelerator(device) else MOST_TOKENS_ON_CPU
-    return MemoryPlan(settings.micro_batch_tokens or max(longest_sequence, min(fitting, most)), recompute)
+    """`free_bytes` is what an update has for its passes, with its sums in place and the sampler's cache released."""
+    usable, on_accelerator = _usable(footprint, free_bytes), devices.is_accelerator(device)
+    wanted, num_layers = _wanted_tokens(settings, device, longest_sequence), footprint.num_layers
+    counts = range(num_layers + 1) if settings.recompute is None else [num_layers * settings.recompute]
+    num_recomputed = next((n for n in counts if footprint.activation_bytes(wanted, n) <= usable), counts[-1])
+
+    per_token, logits = footprint.activation_bytes(1, num_recomputed), footprint.logit_bytes_per_token
+    has_room = max(wanted, TOKENS_BEFORE_LOGITS) * (per_token + logits) <= usable
+    keeps_logits = bool(logits) and on_accelerator and has_room and not num_recomputed
+    # Past 2**31 elements in a tensor, a compiled layer needs another version, with wider indices.
+    most = min(MOST_TOKENS_ON_ACCELERATOR if on_accelerator else MOST_TOKENS_ON_CPU, (2**31 - 1) // footprint.widest)
+
+    def fitting(bytes_per_token: int) -> int:
+        return settings.micro_batch_tokens or max(longest_sequence, min(usable // bytes_per_token, most))
+
+    micro_batch_tokens = fitting(per_token + keeps_logits * logits)
+    return MemoryPlan(micro_batch_tokens, num_recomputed, fitting(footprint.bytes_per_scored_token), keeps_logits)
+
+
+def _usable(footprint: Footprint, free_bytes: int) -> int:
+    return max(0, int(free_bytes * USABLE_SHARE) - WORKSPACE_BYTES - footprint.gradient_bytes)
+
+
+def _wanted_tokens(settings: SystemSettings, device: torch.device, longest_sequence: int) -> int:
+    """The least that a micro-batch should hold."""
+    return max(longest_sequence, settings.micro_batch_tokens or BUSY_TOKENS * devices.is_accelerator(device))

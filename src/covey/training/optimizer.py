@@ -6,17 +6,20 @@ fp32, and the model's own parameters are a rounded copy that is refreshed after 
 
 import logging
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim.adamw import adamw
 
+from covey import devices
 from covey.errors import RunError
 from covey.recipe.settings import OptimizerSettings
+from covey.training.offload import Piece, host_copies, host_zeros, stream_through
 from covey.training.weights import load_into
 from covey.types import State
 
@@ -29,10 +32,12 @@ def kept_masters(
     dtype: torch.dtype,
     settings: OptimizerSettings,
     section: str = "optimizer",
+    on_host: bool = False,
 ) -> dict[str, Tensor]:
-    """What the optimiser is to update: the exact weights, or the parameters themselves."""
+    """What the optimiser is to update: the exact weights, or the parameters themselves, which stay where they are."""
     if settings.master_weights and dtype != torch.float32:
-        return {name: masters[name] for name in parameters}
+        exact = [masters[name] for name in parameters]
+        return dict(zip(parameters, host_copies(exact, _device_of(parameters)) if on_host else exact, strict=True))
     if dtype != torch.float32:
         logger.warning(f"{section}.master_weights is off, so small updates to the bf16 weights will be rounded away.")
     return {name: parameter.detach() for name, parameter in parameters.items()}
@@ -41,15 +46,42 @@ def kept_masters(
 @dataclass(frozen=True)
 class ParameterState:
     master: Tensor  # shares the parameter's storage if their types are the same
-    grad: Tensor
     exp_avg: Tensor
     exp_avg_sq: Tensor
-    step: Tensor
+    step: Tensor  # always on the device
 
-    @classmethod
-    def start(cls, master: Tensor) -> Self:
-        grad, exp_avg, exp_avg_sq = (torch.zeros_like(master) for _ in range(3))
-        return cls(master, grad, exp_avg, exp_avg_sq, master.new_zeros((), dtype=torch.float32))
+
+class _GradientSums:
+    """A sum holds rubbish until its first gradient is written over it, so none has to be zeroed."""
+
+    def __init__(self, masters: Mapping[str, Tensor], device: torch.device) -> None:
+        self._masters, self._device = masters, device
+        self.tensors: dict[str, Tensor] = {}
+        self.begun: set[str] = set()
+
+    def allocate(self) -> None:
+        """All at once, or they would be scattered among a pass's activations, and cut up the free memory."""
+        self.tensors = self.tensors or {
+            name: torch.empty_like(master, device=self._device) for name, master in self._masters.items()
+        }
+
+    def collect(self, name: str, parameter: Tensor) -> None:
+        """Move a gradient into its sum as soon as it exists, so that the model's own gradients never pile up."""
+        assert parameter.grad is not None
+        if name in self.begun:
+            self.tensors[name].add_(parameter.grad)
+        else:
+            self.tensors[name].copy_(parameter.grad)
+            self.begun.add(name)
+        parameter.grad = None
+
+    def take(self, every_parameter: bool) -> dict[str, Tensor]:
+        """They are good until the next gradient comes."""
+        if every_parameter and (idle := [total for name, total in self.tensors.items() if name not in self.begun]):
+            torch._foreach_zero_(idle)
+        taken = {name: total for name, total in self.tensors.items() if every_parameter or name in self.begun}
+        self.begun.clear()
+        return taken
 
 
 class Optimizer:
@@ -59,16 +91,50 @@ class Optimizer:
         masters: Mapping[str, Tensor],
         settings: OptimizerSettings,
         section: str = "optimizer",
+        *,
+        on_host: bool = False,
+        keeps_sums: bool = True,
     ) -> None:
-        """Both mappings are by Hugging Face name. All state is allocated now, so step 2 fits if step 1 did."""
-        self.parameters = parameters
-        self.settings, self._section = settings, section
-        self.state = {name: ParameterState.start(masters[name]) for name in parameters}
-        self._with_gradient: set[str] = set()
+        """Both mappings are by Hugging Face name. The moments are allocated here, so step 2 fits if step 1 did.
+
+        `on_host` puts them on the host, where `kept_masters` must have put the masters. Unless it `keeps_sums`, it can
+        take gradients and steps only while `summing`.
+        """
+        self.parameters, self.device = parameters, _device_of(parameters)
+        self.settings, self._section, self._on_host = settings, section, on_host
+        exact = [masters[name] for name in parameters]
+        moments = [host_zeros(exact, self.device) if on_host else list(map(torch.zeros_like, exact)) for _ in range(2)]
+        self.state = {
+            name: ParameterState(master, exp_avg, exp_avg_sq, torch.zeros((), dtype=torch.float32, device=self.device))
+            for name, master, exp_avg, exp_avg_sq in zip(parameters, exact, *moments, strict=True)
+        }
+        self._rounded = {name for name in parameters if masters[name].data_ptr() != parameters[name].data_ptr()}
+        self._sums = _GradientSums(dict(zip(parameters, exact, strict=True)), self.device)
+        if keeps_sums:
+            self._sums.allocate()
         self._skipped_in_a_row = 0
         self.num_updates = 0  # begun in this process
         for name, parameter in parameters.items():
-            parameter.register_post_accumulate_grad_hook(partial(_collect, name, self.state[name], self._with_gradient))
+            parameter.register_post_accumulate_grad_hook(partial(self._sums.collect, name))
+
+    @contextmanager
+    def summing(self) -> Iterator[None]:
+        """The gradients' sums take up memory only in here. On the way out, it waits for the last step to be done."""
+        if self._on_host:  # then the device is nearly full, and blocks of the sampler's sizes would waste some of it
+            devices.drop_spare_blocks(self.device)
+        self._sums.allocate()
+        try:
+            yield
+            devices.Mark(self.device).wait()
+        finally:
+            self.drop_gradients()
+            self._sums.tensors = {}
+
+    def drop_gradients(self) -> None:
+        """Forget the backward passes since the last step, even one that was cut short."""
+        self._sums.begun.clear()
+        for parameter in self.parameters.values():
+            parameter.grad = None
 
     @torch.no_grad()
     def step(self, lr: float, every_parameter: bool = False) -> float | None:
@@ -77,14 +143,8 @@ class Optimizer:
         In that case the weights and moments stay as they were. As in torch, so do those of a parameter that got no
         gradient, unless the step is for `every_parameter`.
         """
-        names = [name for name in self.state if every_parameter or name in self._with_gradient]
-        grads = [self.state[name].grad for name in names]
-        norm = torch.nn.utils.get_total_norm(grads).item()
-        if math.isfinite(norm):
-            self.num_updates += 1
-            self._apply(names, norm, lr)
-        torch._foreach_zero_(grads)
-        self._with_gradient.clear()
+        grads = self._sums.take(every_parameter)
+        norm = self._apply(grads, lr) if grads else 0.0
 
         self._skipped_in_a_row = 0 if math.isfinite(norm) else self._skipped_in_a_row + 1
         if self._skipped_in_a_row >= self.settings.max_skipped_updates:
@@ -108,19 +168,53 @@ class Optimizer:
         self._skipped_in_a_row = values["skipped_in_a_row"]
         load_into(self.parameters, ((name, state.master) for name, state in self.state.items()))
 
-    def _apply(self, names: list[str], norm: float, lr: float) -> None:
-        settings, states = self.settings, [self.state[name] for name in names]
-        masters, grads = [state.master for state in states], [state.grad for state in states]
-        if settings.max_grad_norm and norm + 1e-6 > settings.max_grad_norm:
-            torch._foreach_mul_(grads, settings.max_grad_norm / (norm + 1e-6))
+    def _apply(self, grads: Mapping[str, Tensor], lr: float) -> float:
+        """The kernel clips, and holds back if the norm is not finite, so the host need not see the norm first."""
+        norm, most = torch.nn.utils.get_total_norm(list(grads.values())).float(), self.settings.max_grad_norm
+        read_norm = devices.download(norm)
+        descend = partial(self._adamw, lr=lr, grad_scale=((norm + 1e-6) / most).clamp(min=1) if most else None)
+        self.num_updates += 1
+        if not self._on_host:
+            states = [self.state[name] for name in grads]
+            descend(states, list(grads.values()), found_inf=(~norm.isfinite()).float())
+            if rounded := [name for name in grads if name in self._rounded]:
+                torch._foreach_copy_([self.parameters[n] for n in rounded], [self.state[n].master for n in rounded])
+        elif read_norm().isfinite():
+            self._stream(grads, descend)
+        found = read_norm().item()
+        self.num_updates -= not math.isfinite(found)
+        return found
+
+    def _stream(self, grads: Mapping[str, Tensor], descend: Callable[..., None]) -> None:
+        """The same step, a chunk of the host's state at a time."""
+        names = list(grads)
+        states = [self.state[name] for name in names]
+        rows = [[state.exp_avg for state in states], [state.exp_avg_sq for state in states]]
+        if self._rounded:
+            rows.append([state.master for state in states])
+
+        def update(pieces: Sequence[Piece], staged: Sequence[list[Tensor]]) -> None:
+            weights = [piece.of(self.parameters[names[piece.number]]) for piece in pieces]
+            # AdamW counts a step for each tensor that it is given, and one of ours may come in several pieces.
+            steps = torch.stack([states[piece.number].step for piece in pieces]).unbind()
+            masters = staged[2] if self._rounded else weights
+            parts = list(map(ParameterState, masters, staged[0], staged[1], steps))
+            descend(parts, [piece.of(grads[names[piece.number]]) for piece in pieces])
+            if self._rounded:
+                torch._foreach_copy_(weights, masters)
+
+        stream_through(rows, self.device, update)
+        torch._foreach_add_([state.step for state in states], 1)
+
+    def _adamw(self, states: Sequence[ParameterState], grads: list[Tensor], **options: Any) -> None:
+        settings = self.settings
         adamw(
-            masters,
+            [state.master for state in states],
             grads,
             exp_avgs=[state.exp_avg for state in states],
             exp_avg_sqs=[state.exp_avg_sq for state in states],
             max_exp_avg_sqs=[],
             state_steps=[state.step for state in states],
-            lr=lr,
             beta1=settings.betas[0],
             beta2=settings.betas[1],
             eps=settings.eps,
@@ -128,13 +222,9 @@ class Optimizer:
             amsgrad=False,
             maximize=False,
             fused=True,
+            **options,
         )
-        load_into({name: self.parameters[name] for name in names}, zip(names, masters, strict=True))
 
 
-def _collect(name: str, state: ParameterState, with_gradient: set[str], parameter: Tensor) -> None:
-    """Move a gradient into its sum as soon as it exists, so that the model's own gradients never pile up."""
-    assert parameter.grad is not None
-    state.grad.add_(parameter.grad)
-    parameter.grad = None
-    with_gradient.add(name)
+def _device_of(parameters: Mapping[str, Tensor]) -> torch.device:
+    return next(iter(parameters.values())).device

@@ -19,6 +19,8 @@ from covey.text.models import CausalModel
 from covey.text.parity import PlainPath
 from covey.text.saving import ModelFiles
 from covey.training import lora, memory
+from covey.training.memory import Placement
+from covey.training.offload import park
 from covey.training.optimizer import Optimizer, kept_masters
 from covey.training.weights import fingerprint, stored_buffers, trained_parameters, twin
 
@@ -37,7 +39,7 @@ class Loaded:
 
 
 def load_policy(
-    preparation: Preparation, device: torch.device, dtype: torch.dtype
+    preparation: Preparation, device: torch.device, dtype: torch.dtype, on_host: Placement
 ) -> tuple[Loaded, CausalModel | None]:
     """The policy, and the reference if the run has one."""
     recipe, blueprint = preparation.recipe, preparation.policy
@@ -52,23 +54,31 @@ def load_policy(
     parity.check_kernels(device)
     plain = _choose_path(preparation, blueprint, _in_float32(model, masters))
 
-    masters = kept_masters(trained_parameters(model), masters, model.dtype, recipe.optimizer)
+    masters = kept_masters(trained_parameters(model), masters, model.dtype, recipe.optimizer, on_host=on_host.optimizer)
+    if any(on_host):
+        devices.reclaim_memory(device)  # the parity check's models may still hold the device's masters
     exact = twin(model, masters)
+    save_whole = partial(models.save_model, exact, in_small_files=on_host.optimizer)
     files = ModelFiles(
         exact,
         preparation.tokenizer,
         origin,
         stored_buffers(model) if base is None else {},
-        partial(models.save_model, exact) if base is None else partial(lora.save, exact, masters, recipe.model.path),
+        save_whole if base is None else partial(lora.save, exact, masters, recipe.model.path),
         is_adapter=base is not None,
         in_checkpoints=recipe.checkpoint.export,
     )
     model = _on_path(model, plain)
     reference = _reference(preparation, model, base and _on_path(base, plain)) if recipe.has_reference else None
-    return Loaded(model, plain, Optimizer(trained_parameters(model), masters, recipe.optimizer), files), reference
+    if reference and on_host.reference:
+        park(reference, device)
+    optimizer = Optimizer(
+        trained_parameters(model), masters, recipe.optimizer, on_host=on_host.optimizer, keeps_sums=False
+    )
+    return Loaded(model, plain, optimizer, files), reference
 
 
-def load_critic(preparation: Preparation, blueprint: Blueprint, policy: Loaded) -> Loaded:
+def load_critic(preparation: Preparation, blueprint: Blueprint, policy: Loaded, on_host: Placement) -> Loaded:
     recipe = preparation.recipe
     model = models.load_model(blueprint.source, blueprint.config, policy.model.dtype).to(policy.model.device)
     masters = models.exact_weights(model, blueprint.source, blueprint.config)
@@ -81,9 +91,12 @@ def load_critic(preparation: Preparation, blueprint: Blueprint, policy: Loaded) 
     head = values.stored_head(blueprint.source, blueprint.config)
     masters |= values.with_value_head(model, head, derive_key(recipe.seed, "value head"))
 
-    masters = kept_masters(trained_parameters(model), masters, model.dtype, recipe.critic_optimizer, "critic_optimizer")
+    parameters, settings, section = trained_parameters(model), recipe.critic_optimizer, "critic_optimizer"
+    masters = kept_masters(parameters, masters, model.dtype, settings, section, on_host.optimizer)
+    if any(on_host):
+        devices.reclaim_memory(model.device)
     files = ModelFiles(twin(model), preparation.tokenizer, origin, stored_buffers(model))
-    optimizer = Optimizer(trained_parameters(model), masters, recipe.critic_optimizer, "critic_optimizer")
+    optimizer = Optimizer(parameters, masters, settings, section, on_host=on_host.optimizer, keeps_sums=False)
     return Loaded(_on_path(model, plain), plain, optimizer, files)
 
 

@@ -23,7 +23,7 @@ from covey.text.models import CausalModel, Config, Source
 from covey.text.samples import TextSample
 from covey.text.tokenizer import Tokenizer
 from covey.training import lora, memory
-from covey.training.memory import Footprint
+from covey.training.memory import Placement, Workload
 from covey.types import Failure
 
 logger = logging.getLogger(__name__)
@@ -55,17 +55,19 @@ class Preparation:
     loss: PolicyLoss
 
     memory_advice: ClassVar[str] = (
-        "If this was in an update, lower system.micro_batch_tokens or set system.recompute=true. "
-        "If it was in sampling, lower system.cache_tokens or system.max_sequences."
+        "In sampling or validation, lower system.cache_tokens or system.max_sequences. In any other phase, lower "
+        "sampling.max_response_length or system.micro_batch_tokens, or set system.offload_optimizer=true and "
+        "system.offload_reference=true."
     )
 
     @property
     def needs_baselines(self) -> bool:
         return "baseline" in self.advantages.formula.asks_for
 
-    def footprints(self, dtype: torch.dtype) -> tuple[Footprint, Footprint | None]:
-        critic = models.footprint(self.critic.skeleton, dtype) if self.critic else None
-        return models.footprint(self.policy.skeleton, dtype), critic
+    def workload(self, dtype: torch.dtype, compiled: bool = False) -> Workload:
+        policy = models.footprint(self.policy.skeleton, dtype, compiled=compiled)
+        critic = models.footprint(self.critic.skeleton, dtype, compiled=compiled) if self.critic else None
+        return Workload(policy, critic, self.recipe, dtype, self.plan.longest_sequence)
 
     def report(self) -> None:
         """What `covey check` shows."""
@@ -80,14 +82,18 @@ class Preparation:
         logger.info(f"The response {excerpt(trial)!r} would score {result.value:g}.")
 
         for dtype in memory.possible_dtypes(recipe):
-            footprints = self.footprints(dtype)
-            resident = memory.resident_bytes(*footprints, recipe, dtype) / memory.GIB
-            least = memory.least_bytes(*footprints, recipe, dtype, plan.longest_sequence) / memory.GIB
-            count = sum(footprint.num_parameters for footprint in footprints if footprint)
+            work = self.workload(dtype)
+            count = sum(footprint.num_parameters for footprint in work.footprints)
             logger.info(
-                f"Memory in {str(dtype)[6:]}: {resident:.1f} GiB for {count:,} parameters and their state, "
-                f"and about {least:.1f} GiB in all, at the least."
+                f"Memory in {str(dtype)[6:]}: {work.resident_bytes / memory.GIB:.1f} GiB for {count:,} parameters and "
+                f"their state, and about {work.least_device_bytes(Placement()) / memory.GIB:.1f} GiB in all, at the "
+                "least."
             )
+            if any(most := max(work.placements(), key=work.offloaded_bytes)):
+                logger.info(
+                    f"  With {most.describe()} on the host: {work.least_device_bytes(most) / memory.GIB:.1f} GiB on "
+                    f"the GPU, and {work.host_bytes(most) / memory.GIB:.1f} GiB on the host."
+                )
 
 
 @contextmanager
@@ -100,7 +106,7 @@ def prepare(recipe: Recipe, reward: Callable[..., Any] | None = None) -> Iterato
     dataset = read_dataset(recipe.data, recipe.seed)
     if not has_own_reward:
         check_rules_apply([*dataset.train, *dataset.validation], recipe.reward)
-    with closing(FunctionScorer[TextSample](recipe.reward, lambda sample: sample.text, reward)) as scorer:
+    with closing(FunctionScorer[TextSample](recipe.reward, lambda sample: sample.text, reward, wait=False)) as scorer:
         policy = Blueprint.read(Source.of_policy(recipe.model))
         if recipe.lora.enabled:
             lora.attach(policy.skeleton, recipe.lora)
@@ -111,6 +117,7 @@ def prepare(recipe: Recipe, reward: Callable[..., Any] | None = None) -> Iterato
         _check_lengths(plan, [blueprint for blueprint in (policy, critic) if blueprint])
         if critic and critic.source.path != policy.source.path:
             tokenizer.check_shared_with(critic.source, critic.config)
+        scorer.wait_until_ready()
         logger.info(plan.describe())
         for notice in text_notices(recipe, has_own_reward, advantages.formula.asks_for | loss.formula.asks_for):
             logger.warning(notice)

@@ -2,18 +2,19 @@
 
 import logging
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 import torch
 
 from covey import devices
 from covey.algorithms.annotators import Correction, KlPenalty
+from covey.algorithms.losses import POLICY_LOSSES
 from covey.algorithms.objectives import ValueLoss, old_policy_column
 from covey.algorithms.schedules import learning_rate
 from covey.assemble.text.generation import build_generator
 from covey.assemble.text.loading import Loaded, load_critic, load_policy
 from covey.assemble.text.preparation import Preparation
-from covey.errors import UserError
 from covey.protocols import Annotator, Roles, Scorer, Stateful
 from covey.recipe.settings import OptimizerSettings
 from covey.rewards.length import LengthPenalized, overlong_penalty
@@ -29,7 +30,7 @@ from covey.text.sampler import TextSampler
 from covey.text.samples import TextSample
 from covey.text.values import PackedValues, PaddedValues
 from covey.training import memory
-from covey.training.layers import compile_layers, recompute_layers
+from covey.training.layers import compile_layers
 from covey.types import Column
 
 logger = logging.getLogger(__name__)
@@ -38,17 +39,17 @@ logger = logging.getLogger(__name__)
 def build_roles(preparation: Preparation) -> Roles[TextSample]:
     recipe, tokenizer = preparation.recipe, preparation.tokenizer
     device = devices.choose(recipe.system.device)
-    dtype = devices.preferred_dtype(device) if recipe.system.dtype == "auto" else getattr(torch, recipe.system.dtype)
-    _check_memory(preparation, device, dtype)
+    dtype = memory.choose_dtype(recipe, device)
+    on_host = _place(preparation, device, dtype)
 
-    actor, reference_model = load_policy(preparation, device, dtype)
+    actor, reference_model = load_policy(preparation, device, dtype, on_host)
     path = "fast path" if actor.plain is None else f"plain path, generating {actor.plain.batching.value}"
     logger.info(f"Training {recipe.model.path} on {devices.describe(device)}, in {str(dtype)[6:]}, on the {path}.")
-    valuer = preparation.critic and load_critic(preparation, preparation.critic, actor)
+    valuer = preparation.critic and load_critic(preparation, preparation.critic, actor, on_host)
     vocabulary = parity.vocabulary_of(preparation.policy.config, tokenizer.size)
     sampler = TextSampler(Engine(build_generator(preparation, actor, vocabulary)), tokenizer, recipe)
 
-    # Everything that stays on the device is there now, so what is free is for activations.
+    # Everything that stays on the device is there now, so what is free is for gradients and activations.
     def scoring(model: CausalModel) -> Packed | Padded:
         if actor.plain:
             return PaddedModel(model, vocabulary.size, recipe.sampling.temperature)
@@ -56,13 +57,18 @@ def build_roles(preparation: Preparation) -> Roles[TextSample]:
 
     corrects = recipe.correction.weights or recipe.correction.reject
     before_updates = Correction(recipe.correction, Column.CURRENT_LOGPROB) if recipe.correction.bypass else None
+    plan = _plan_passes(preparation, actor, "Micro-batches")
+    trainer = scoring(actor.model)
+    if isinstance(trainer, PackedModel):
+        trainer.keeps_logits = plan.keeps_logits
     policy = Policy(
-        _in_training(preparation, actor, scoring(actor.model), "Micro-batches"),
+        MicroBatched(trainer, plan),
         actor.optimizer,
         _schedule(preparation, recipe.optimizer, steps_waited=recipe.critic.warmup_steps),
         preparation.loss,
         actor.files,
         before_updates if corrects else None,
+        skips_ties=_can_skip_ties(preparation, actor.model),
     )
 
     annotators: list[tuple[str, Annotator[TextSample]]] = []
@@ -73,10 +79,11 @@ def build_roles(preparation: Preparation) -> Roles[TextSample]:
     if reference_model:
         if actor.compiles(recipe):
             compile_layers(models.layers_of(reference_model))
-        annotators.append(("ref", Reference(MicroBatched(scoring(reference_model), policy.model.max_tokens))))
+        frozen = MicroBatched(scoring(reference_model), replace(plan, num_recomputed=0))
+        annotators.append(("ref", Reference(frozen, visits=device if on_host.reference else None)))
     if valuer:
         wrapped = PaddedValues(valuer.model) if valuer.plain else PackedValues(valuer.model)
-        model = _in_training(preparation, valuer, wrapped, "The critic's micro-batches")
+        model = MicroBatched(wrapped, _plan_passes(preparation, valuer, "The critic's micro-batches"))
         schedule = _schedule(preparation, recipe.critic_optimizer)
         critic = Critic(model, valuer.optimizer, schedule, ValueLoss(recipe), valuer.files)
         annotators.append(("values", critic))
@@ -89,15 +96,20 @@ def build_roles(preparation: Preparation) -> Roles[TextSample]:
     return Roles(sampler, _scorer(preparation), annotators, policy, critic, stateful)
 
 
-def _check_memory(preparation: Preparation, device: torch.device, dtype: torch.dtype) -> None:
-    recipe, longest = preparation.recipe, preparation.plan.longest_sequence
-    needed = memory.least_bytes(*preparation.footprints(dtype), recipe, dtype, longest)
-    if needed > (free := devices.free_memory(device)):
-        raise UserError(
-            f"Training this model needs at least {needed / memory.GIB:.1f} GiB, but only {free / memory.GIB:.1f} GiB "
-            f"is free ({devices.describe(device)}). Use a smaller model or shorter responses"
-            + ("." if recipe.lora.enabled else ", or train an adapter with lora.rank=32.")
-        )
+def _place(preparation: Preparation, device: torch.device, dtype: torch.dtype) -> memory.Placement:
+    settings = preparation.recipe.system
+    work = preparation.workload(dtype, settings.compile and settings.path != "plain" and devices.runs_triton(device))
+    on_host = memory.place(work, device, devices.free_memory(device), devices.free_memory(torch.device("cpu")))
+    if any(on_host):
+        logger.info(f"The host holds {on_host.describe()}: {work.offloaded_bytes(on_host) / memory.GIB:.1f} GiB.")
+    return on_host
+
+
+def _can_skip_ties(preparation: Preparation, model: CausalModel) -> bool:
+    """Every built-in loss is a multiple of the advantage."""
+    settings = preparation.recipe.algorithm
+    has_other_terms = settings.kl_coef or settings.entropy_coef or settings.loss not in POLICY_LOSSES
+    return not (has_other_terms or models.has_separate_experts(model))
 
 
 def _scorer(preparation: Preparation) -> Scorer[TextSample]:
@@ -116,15 +128,14 @@ def _schedule(preparation: Preparation, settings: OptimizerSettings, steps_waite
     return lambda step: learning_rate(settings, step - 1 - steps_waited, num_steps)
 
 
-def _in_training(preparation: Preparation, loaded: Loaded, wrapped: Packed | Padded, label: str) -> MicroBatched:
-    model, longest = loaded.model, preparation.plan.longest_sequence
-    footprint = models.footprint(model, model.dtype, padded_length=longest if loaded.plain else None)
-    plan = memory.plan_memory(footprint, preparation.recipe, model.device, devices.free_memory(model.device), longest)
-    logger.info(f"{label} hold {plan.describe()}.")
-    if loaded.compiles(preparation.recipe):
+def _plan_passes(preparation: Preparation, loaded: Loaded, label: str) -> memory.MemoryPlan:
+    recipe, model, longest = preparation.recipe, loaded.model, preparation.plan.longest_sequence
+    footprint = models.footprint(model, model.dtype, longest if loaded.plain else None, loaded.compiles(recipe))
+    free = devices.free_memory(model.device) - memory.sum_bytes(footprint, loaded.optimizer.settings, model.dtype)
+    plan = memory.plan_memory(footprint, recipe.system, model.device, free, longest)
+    logger.info(f"{label} hold {plan.describe(footprint.num_layers)}.")
+    if loaded.compiles(recipe):
         compile_layers(models.layers_of(model))
-    if plan.recompute:
-        if not (layers := models.layers_of(model)):
-            logger.warning("system.recompute has no effect: this model does not mark its layers for it.")
-        recompute_layers(model, layers)
-    return MicroBatched(wrapped, plan.micro_batch_tokens)
+    if plan.num_recomputed and not models.layers_of(model):
+        logger.warning("system.recompute has no effect: this model does not mark its layers for it.")
+    return plan
