@@ -1,15 +1,18 @@
 """The trainer's savings against a plain loop that takes none: stock modules, padded batches and torch's AdamW."""
 
 import copy
+import itertools
 import math
 from dataclasses import replace
 
 import diffusers
 import pytest
 import torch
+from torch.utils.flop_counter import FlopCounterMode
 
 import tiny_pipelines
-from covey.diffusion.memory import PassPlan, even_batch_size, plan_passes
+from covey import devices
+from covey.diffusion.memory import PassPlan, Workload, even_batch_size, plan_passes
 from covey.training.memory import GIB
 from covey.types import Column, Score, stack
 from tiny import assembled
@@ -177,15 +180,118 @@ def test_nfts_old_policy_draws_the_images_and_follows_when_it_is_due(recipe):
         assert not torch.equal(parts.groups()[0].samples[0].latents, groups[0].samples[0].latents)
 
 
-def test_as_few_blocks_are_recomputed_as_fit_and_then_passes_shrink():
-    def plan(free_gib, may_shrink=True, recompute=None):
-        return plan_passes(14 * GIB, 60, free_gib * GIB, 8, may_shrink, recompute)
+def test_the_plan_is_the_quickest_that_fits():
+    def plan(free_gib, may_shrink=True, recompute=None, gib_per_image=7.7):
+        return plan_passes(Workload(16, 1024, gib_per_image * GIB, 60), free_gib * GIB, 8, may_shrink, recompute)
 
     assert plan(200) == PassPlan(8, 0)
     assert plan(200, recompute=True) == PassPlan(8, 60)
-    assert 0 < plan(60).num_recomputed < plan(40).num_recomputed < 60
-    assert plan(10).batch_size == 4
-    assert plan(10, may_shrink=False) == PassPlan(8, 60)
-    assert plan(40, recompute=False) == PassPlan(2, 0)
+    assert plan(41) == PassPlan(4, 0)  # smaller passes cost nothing while they keep the device busy
+    assert plan(41, may_shrink=False).num_recomputed > 30
+    assert plan(20).batch_size == plan(30).batch_size == 4  # and below that, recomputing costs less
+    assert 0 < plan(30).num_recomputed < plan(20).num_recomputed < 60
+    assert plan(5).batch_size == 2
+    assert plan(5, may_shrink=False) == PassPlan(8, 60)
+    assert plan(25, recompute=False) == PassPlan(2, 0)
     assert plan(0) == PassPlan(1, 60)
     assert [even_batch_size(18, most) for most in (0, 8, 9, 100)] == [1, 6, 9, 18]
+
+
+def test_only_trained_steps_are_sampled_in_the_trainers_batches(recipe):
+    def sampled(*overrides):
+        with assembled(recipe, "sampling.n=6", "denoising.steps=6", "optimizer.lr=0", *overrides) as parts:
+            passes, transformer = [], parts.roles.sampler._denoiser.transformer
+            transformer.proj_out.register_forward_hook(lambda _, __, out: passes.append((len(out), out.requires_grad)))
+            groups = parts.groups()
+            metrics = parts.roles.policy.update(parts.plan.cut(groups, 1), 1)
+        assert metrics["perf/replayed_images"].value == metrics["rollout_corr/logprob_abs_diff_max"].value == 0
+        assert sum(size for size, _ in passes) == 4 * 6 * 6 * 2  # no step is taken twice
+        return [sample for group in groups for sample in group.samples], passes
+
+    found, passes = sampled("system.micro_batch_images=2")
+    assert [size for size, is_trainers in passes if is_trainers] == [2] * (4 * 3 * 2 * 2)
+    assert max(size for size, _ in passes) == 6
+    assert len({sample.first_step for sample in found[:6]}) > 1
+    one_by_one, _ = sampled("system.micro_batch_images=1", "system.sampler_images=1")
+    for sample, alone in zip(found, one_by_one, strict=True):
+        torch.testing.assert_close(sample.latents, alone.latents, atol=1e-4, rtol=0)
+        assert (sample.pixels.int() - alone.pixels).abs().max() <= 1
+
+
+def run_out_of_memory(parts, backward_passes):
+    """Those backward passes fail in the first block, when the later blocks' gradients are in the sums already."""
+    numbers, weights = itertools.count(), parts.roles.policy.optimizer.parameters
+
+    def fail(_):
+        if next(numbers) in backward_passes:
+            raise torch.OutOfMemoryError("out of memory")
+
+    next(weight for name, weight in weights.items() if "blocks.0.attn.to_q.lora_B" in name).register_hook(fail)
+
+
+def after_a_step(recipe, overrides, failures=()):
+    with assembled(recipe, *LORA, *overrides) as parts:
+        run_out_of_memory(parts, failures)
+        groups = [replace(g, scores=[*map(Score, (0, 3, 1, 2))]) for g in parts.sample(parts.plan.draws(1))]
+        metrics = parts.roles.policy.update(parts.plan.cut(parts.annotate(groups), 1), 1)
+        return trained(parts), metrics
+
+
+@pytest.mark.parametrize(("method", "failures"), [("flow_grpo", {1, 7}), ("nft", {1, 12}), ("dpo", {1, 5})])
+def test_running_out_of_memory_recomputes_more_and_changes_no_bit(recipe, caplog, method, failures):
+    expected, plain = after_a_step(recipe, [f"diffusion.method={method}"])
+    found, metrics = after_a_step(recipe, [f"diffusion.method={method}"], failures)  # once in each mini-batch
+    assert "recompute 2 of 2 blocks" in caplog.text
+    torch.testing.assert_close(found, expected, atol=0, rtol=0)
+    assert all(metrics[name] == stat for name, stat in plain.items() if name.startswith("actor/"))
+
+
+def test_a_pass_that_must_shrink_gets_its_old_policy_in_the_new_shape(recipe, caplog):
+    correction = ["correction.weights=token"]  # so that there is an old policy already, in the old shape
+    expected, _ = after_a_step(recipe, correction)
+    found, metrics = after_a_step(recipe, [*correction, "system.recompute=true"], {1})
+    assert "Passes hold 2 images" in caplog.text
+    assert metrics["perf/replayed_images"].value == 8
+    torch.testing.assert_close(found, expected, atol=2e-5, rtol=0)
+
+
+def test_the_sampler_follows_a_pass_that_shrank(recipe):
+    with assembled(recipe, *LORA, "system.recompute=false") as parts:
+        run_out_of_memory(parts, {0})
+        steps = [parts.roles.policy.update(parts.plan.cut(parts.groups(step), step), step) for step in (1, 2)]
+    assert [metrics["perf/replayed_images"].value for metrics in steps] == [8, 0]
+
+
+@pytest.mark.parametrize("overrides", [(), ("system.recompute=false", "system.micro_batch_images=4")])
+def test_running_out_of_memory_with_nothing_left_to_give_up_is_an_error(recipe, overrides):
+    with pytest.raises(torch.OutOfMemoryError):
+        after_a_step(recipe, overrides, range(1 if overrides else 100))
+
+
+@pytest.mark.gpu
+def test_compiled_blocks_agree_with_the_sampler_and_are_never_compiled_again(recipe, tmp_path):
+    tiny_pipelines.qwen_image(num_layers=3).save_pretrained(recipe["model"]["path"])
+    prompts = tiny_pipelines.write_prompts(tmp_path / "lengths.jsonl", [f'"{"a" * n}"' for n in range(1, 9)])
+    recipe["data"] |= {"train_files": prompts, "val_files": prompts, "max_val_rows": 1}
+    recipe["train"], recipe["system"] = {"prompts_per_step": 2, "prompts_per_update": 1}, {"device": "cuda"}
+    torch.compiler.reset()
+    with assembled(recipe, *LORA, "system.micro_batch_images=2") as parts:
+        compiled, policy = torch._dynamo.utils.counters["stats"]["unique_graphs"], parts.roles.policy
+        run_out_of_memory(parts, {5})
+        for step in range(1, 5):  # these meet a text of every length modulo 8
+            metrics = policy.update(parts.plan.cut(parts.groups(step), step), step)
+            assert metrics["perf/replayed_images"].value == metrics["rollout_corr/logprob_abs_diff_max"].value == 0
+        parts.sample(parts.plan.validation_draws())
+        assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == compiled
+        assert all(weight.is_pinned() for weight in parts.roles.sampler._encoder.models[0].parameters())
+
+
+def test_utilisation_counts_the_operations_that_torch_counts(recipe):
+    # The last block's text gets no gradient, which the count passes over, so there must be several blocks.
+    tiny_pipelines.qwen_image(num_layers=8).save_pretrained(recipe["model"]["path"])
+    with assembled(recipe, "train.prompts_per_step=1", "train.prompts_per_update=1", "denoising.window=1") as parts:
+        minibatches = parts.plan.cut(parts.groups(), 1)
+        with FlopCounterMode(display=False) as counter:
+            metrics = parts.roles.policy.update(minibatches, 1)
+    seconds, peak = metrics["timing_s/update_actor"].value, devices.peak_flops(torch.device("cpu"), torch.float32)
+    assert metrics["perf/mfu/actor"].value * seconds * peak == pytest.approx(counter.get_total_flops(), rel=0.08)

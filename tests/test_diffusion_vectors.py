@@ -10,6 +10,7 @@ from covey.algorithms import flow, preference
 from covey.diffusion.advantages import Advantages
 from covey.diffusion.chance import shared_window_start
 from covey.diffusion.families.qwen_image import guide_tokens
+from covey.diffusion.memory import PassPlan
 from covey.diffusion.policy_gradient import PolicyGradient
 from covey.diffusion.replay import Replay
 from covey.diffusion.samples import DiffusionSample
@@ -201,9 +202,9 @@ def test_a_whole_update_through_the_real_objective(sections, batch_size):
         samples = [
             DiffusionSample("", None, None, given["latents"][i], int(given["step_index"][i, 0])) for i in range(count)
         ]
-        objective = PolicyGradient(recipe, Replay(denoiser, schedule_of(params), 4, batch_size), batch_size)
-        (metrics,) = objective.gradients([[Group(Draw(0, None, count), samples, columns)]], step=1)
-        assert_matches(metrics["actor/loss"].value, case["outputs"]["loss"], case)
+        objective = PolicyGradient(recipe, Replay(denoiser, schedule_of(params), 4, PassPlan(batch_size, 0)))
+        (descent,) = objective.descents([[Group(Draw(0, None, count), samples, columns)]], step=1)
+        assert_matches(descent()["actor/loss"].value, case["outputs"]["loss"], case)
         assert_gradients_match(inputs, case)
 
 

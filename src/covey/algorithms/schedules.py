@@ -1,8 +1,14 @@
 """The learning rate through a run."""
 
 import math
+from collections.abc import Callable
 
 from covey.recipe.settings import OptimizerSettings
+
+
+def schedule(settings: OptimizerSettings, num_steps: int, steps_waited: int = 0) -> Callable[[int], float]:
+    """Each step's rate. Steps count from 1, and the first `steps_waited` make no update."""
+    return lambda step: learning_rate(settings, step - 1 - steps_waited, num_steps)
 
 
 def learning_rate(settings: OptimizerSettings, steps_done: int, num_steps: int) -> float:

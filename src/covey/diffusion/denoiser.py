@@ -8,13 +8,16 @@ from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from covey.diffusion.families import Family, Text
+from covey.diffusion.meter import Meter
 from covey.diffusion.prompts import Prompt
 from covey.diffusion.source import Transformer
 
 
 class Denoiser:
-    def __init__(self, family: Family, transformer: Transformer, dtype: torch.dtype) -> None:
-        self.family, self.transformer, self.dtype = family, transformer, dtype
+    def __init__(
+        self, family: Family, transformer: Transformer, dtype: torch.dtype, meter: Meter | None = None
+    ) -> None:
+        self.family, self.transformer, self.dtype, self.meter = family, transformer, dtype, meter
         self.device: torch.device = transformer.device
 
     def place(self, prompt: Prompt | None) -> Prompt:
@@ -23,10 +26,15 @@ class Denoiser:
 
     def velocity(self, latents: Tensor, sigma: Tensor, prompt: Prompt, guidance: float) -> Tensor:
         """In fp32, with a gradient through both passes. Everything must be on the device."""
-        positive = self._pass(latents, sigma, prompt.positive)
-        if guidance <= 1 or prompt.negative is None:
-            return positive
-        return self.family.guide(positive, self._pass(latents, sigma, prompt.negative), guidance)
+        velocity = self._guided(latents, sigma, prompt, guidance)
+        if self.meter:
+            self.meter.count(velocity, _texts(prompt, guidance))
+        return velocity
+
+    @torch.no_grad()
+    def infer(self, latents: Tensor, sigma: Tensor, prompt: Prompt, guidance: float) -> Tensor:
+        """The same velocity up to rounding, by the quickest kernels."""
+        return self._guided(latents, sigma, prompt, guidance)
 
     def predict(
         self,
@@ -42,7 +50,7 @@ class Denoiser:
         FlowGRPO's whole clip range. So this is the trainer's own pass, with each activation dropped as it is saved.
         """
         with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(on_saved, _never_unpacked):
-            return self.velocity(latents, sigma, prompt, guidance).detach()
+            return self._guided(latents, sigma, prompt, guidance).detach()
 
     def activation_bytes(self, latents: Tensor, sigma: Tensor, prompt: Prompt, guidance: float) -> int:
         """What `velocity` would keep for its backward pass. Measuring it takes none of that memory."""
@@ -54,8 +62,17 @@ class Denoiser:
         self.predict(latents, sigma, prompt, guidance, count)
         return sum(sizes.values())
 
-    def _pass(self, latents: Tensor, sigma: Tensor, text: Text) -> Tensor:
-        return self.family.velocity(self.transformer, latents.to(self.dtype), sigma, text).float()
+    def _guided(self, latents: Tensor, sigma: Tensor, prompt: Prompt, guidance: float) -> Tensor:
+        positive, *negative = (
+            self.family.velocity(self.transformer, latents.to(self.dtype), sigma, text).float()
+            for text in _texts(prompt, guidance)
+        )
+        return self.family.guide(positive, negative[0], guidance) if negative else positive
+
+
+def _texts(prompt: Prompt, guidance: float) -> list[Text]:
+    """Each takes a pass."""
+    return [prompt.positive] if guidance <= 1 or prompt.negative is None else [prompt.positive, prompt.negative]
 
 
 def _never_unpacked(_: None) -> NoReturn:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from functools import partial
 
 import torch
 
@@ -9,7 +10,7 @@ from covey.algorithms.flow import Terms
 from covey.algorithms.preference import best_and_worst, dpo
 from covey.diffusion.chance import normal
 from covey.diffusion.denoiser import Denoiser
-from covey.diffusion.policy import Objective, Tally
+from covey.diffusion.policy import Descent, Objective, Tally
 from covey.diffusion.replay import group_latents
 from covey.diffusion.samples import DiffusionGroup, DiffusionGroups
 from covey.recipe import Recipe
@@ -23,15 +24,18 @@ class Dpo(Objective):
         self._policy, self._reference = policy, reference
         self._guidance = recipe.denoising.guidance if policy.family.guides_dpo else 1.0
 
-    def gradients(self, minibatches: Sequence[DiffusionGroups], step: int) -> Iterator[Metrics]:
+    def descents(self, minibatches: Sequence[DiffusionGroups], step: int) -> Iterator[Descent]:
         for number, groups in enumerate(minibatches):
-            tally, paired = Tally(), [group for group in groups if len(group.samples) > 1]
-            for group in paired:
-                losses, metrics = self._terms(group, number)
-                (losses.sum() / len(paired)).backward()
-                tally.add(metrics | {"loss": losses})
-            if paired:
-                yield tally.metrics()
+            if paired := [group for group in groups if len(group.samples) > 1]:
+                yield partial(self._descend, paired, number)
+
+    def _descend(self, groups: DiffusionGroups, number: int) -> Metrics:
+        tally = Tally()
+        for group in groups:
+            losses, metrics = self._terms(group, number)
+            (losses.sum() / len(groups)).backward()
+            tally.add(metrics | {"loss": losses})
+        return tally.metrics()
 
     def _terms(self, group: DiffusionGroup, number: int) -> Terms:
         """The two images share their noise, and a timestep from pre-training's logit-normal distribution."""

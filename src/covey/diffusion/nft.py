@@ -1,6 +1,7 @@
 """DiffusionNFT's objective. A slowly following old policy draws the images, and each update is measured from it."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -9,7 +10,8 @@ from covey.algorithms.flow import image_mean
 from covey.algorithms.preference import good_probability, nft, old_policy_decay
 from covey.diffusion.chance import normal
 from covey.diffusion.denoiser import Denoiser
-from covey.diffusion.policy import Objective, Tally
+from covey.diffusion.memory import Passes
+from covey.diffusion.policy import Descent, Objective, Tally
 from covey.diffusion.replay import group_latents
 from covey.diffusion.samples import DiffusionGroup, DiffusionGroups, batches
 from covey.diffusion.sde import per_image
@@ -33,25 +35,18 @@ class Nft(Objective):
         old: Denoiser,
         reference: Denoiser | None,
         masters: Mapping[str, Tensor],
-        batch_size: int,
+        passes: Passes,
     ) -> None:
         """`old` starts as a copy of the policy, whose exact weights are `masters`."""
-        self._recipe, self._settings, self._batch_size = recipe, recipe.nft, batch_size
+        self._recipe, self._settings, self._passes = recipe, recipe.nft, passes
         self._policy, self._old, self._reference, self._masters = policy, old, reference, masters
         # In bf16, a decay of 0.999 would never move them.
         self._old_masters = {name: master.to(torch.float32, copy=True) for name, master in masters.items()}
         self._sigmas = trained_sigmas(policy.family.sigmas(recipe.denoising))
         self._num_positions = max(1, int(len(self._sigmas) * recipe.nft.timestep_share))
 
-    def gradients(self, minibatches: Sequence[DiffusionGroups], step: int) -> Iterator[Metrics]:
-        for number, groups in enumerate(minibatches):
-            tally, count = Tally(), sum(len(group.samples) for group in groups) * self._num_positions
-            for group in groups:
-                for members in batches(len(group.samples), self._batch_size):
-                    for losses in self._losses(group, members, number, tally):
-                        (losses.sum() / count).backward()
-            metrics = tally.metrics()
-            yield metrics | {"actor/loss": metrics["actor/total_loss"]}
+    def descents(self, minibatches: Sequence[DiffusionGroups], step: int) -> Iterator[Descent]:
+        return (partial(self._descend, groups, number) for number, groups in enumerate(minibatches))
 
     def after_updates(self, step: int) -> Metrics:
         is_due, decay = step % self._settings.update_every == 0, old_policy_decay(self._settings.decay, step)
@@ -67,6 +62,15 @@ class Nft(Objective):
 
     def restored(self) -> None:
         load_into(trained_parameters(self._old.transformer), self._old_masters.items())
+
+    def _descend(self, groups: DiffusionGroups, number: int) -> Metrics:
+        tally, count = Tally(), sum(len(group.samples) for group in groups) * self._num_positions
+        for group in groups:
+            for members in batches(len(group.samples), self._passes.batch_size):
+                for losses in self._losses(group, members, number, tally):
+                    (losses.sum() / count).backward()
+        metrics = tally.metrics()
+        return metrics | {"actor/loss": metrics["actor/total_loss"]}
 
     def _losses(self, group: DiffusionGroup, members: slice, number: int, tally: Tally) -> Iterator[Tensor]:
         """For each of these images' positions in turn. The mini-batch's `number` gives each pass fresh noise."""

@@ -1,5 +1,6 @@
 """The role that learns to draw. What it learns from is its objective's business."""
 
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -10,19 +11,24 @@ from torch import Tensor
 
 from covey import devices
 from covey.algorithms.flow import summarize
+from covey.diffusion.memory import Passes
+from covey.diffusion.meter import Meter
 from covey.diffusion.samples import DiffusionGroup, DiffusionGroups
 from covey.diffusion.saving import ModelFiles
-from covey.stats import Metrics, Reduction, Stat, merge, summed, timed
+from covey.stats import Metrics, Reduction, Stat, merge, summed
 from covey.training.optimizer import Optimizer
 from covey.types import Column, State, Weights
+
+# Back-propagates one mini-batch, and returns its metrics. If memory runs out in it, it can be called again.
+Descent = Callable[[], Metrics]
 
 
 class Objective(ABC):
     needs = frozenset([Column.MASK, Column.ADVANTAGE])
 
     @abstractmethod
-    def gradients(self, minibatches: Sequence[DiffusionGroups], step: int) -> Iterator[Metrics]:
-        """Back-propagate each mini-batch in turn, and yield its metrics. The optimiser steps at each yield."""
+    def descents(self, minibatches: Sequence[DiffusionGroups], step: int) -> Iterator[Descent]:
+        """One for each mini-batch that has something to learn from. The optimiser steps after each."""
 
     def annotate(self, groups: DiffusionGroups) -> list[DiffusionGroup]:
         return list(groups)
@@ -59,9 +65,16 @@ class Tally:
 
 class Policy:
     def __init__(
-        self, objective: Objective, optimizer: Optimizer, schedule: Callable[[int], float], files: ModelFiles
+        self,
+        objective: Objective,
+        optimizer: Optimizer,
+        schedule: Callable[[int], float],
+        files: ModelFiles,
+        passes: Passes,
+        meter: Meter,
     ) -> None:
         self.objective, self.optimizer, self._schedule, self._files = objective, optimizer, schedule, files
+        self._passes, self._meter = passes, meter
         self._version = 0
 
     @property
@@ -79,19 +92,22 @@ class Policy:
         minibatches = [kept for groups in minibatches if (kept := [group for group in groups if group.samples])]
         lr = self._schedule(step)
         metrics = [{"actor/lr": Stat(lr)}]
-        with timed("update_actor", metrics):
-            for found in self.objective.gradients(minibatches, step):
-                # A pass that was skipped stands for a gradient of 0, on which AdamW still takes its step.
-                norm = self.optimizer.step(lr, every_parameter=True)
-                metrics.append({"actor/skipped_updates": summed(int(norm is None))})
-                metrics.append({} if norm is None else found | {"actor/grad_norm": Stat(norm)})
-            metrics.append(self.objective.after_updates(step))
+        started, counted = time.perf_counter(), self._meter.total
+        for descent in self.objective.descents(minibatches, step):
+            found = self._within_memory(descent)
+            # A pass that was skipped stands for a gradient of 0, on which AdamW still takes its step.
+            norm = self.optimizer.step(lr, every_parameter=True)
+            metrics.append({"actor/skipped_updates": summed(int(norm is None))})
+            metrics.append({} if norm is None else found | {"actor/grad_norm": Stat(norm)})
+        merged = merge([*metrics, self.objective.after_updates(step)])
         self._version = step
-        device = next(iter(self.optimizer.parameters.values())).device
-        peak = Stat(devices.peak_memory(device) / 2**30, 1, Reduction.MAX)
         # An objective's old pass runs between its updates, and is a phase of its own.
-        in_old_pass = merge(metrics).get("timing_s/old_log_prob", summed(0)).value
-        return merge([*metrics, {"perf/max_memory_allocated_gb": peak, "timing_s/update_actor": summed(-in_old_pass)}])
+        seconds = time.perf_counter() - started - merged.get("timing_s/old_log_prob", summed(0)).value
+        return merged | {
+            "timing_s/update_actor": summed(seconds),
+            "perf/mfu/actor": Stat((self._meter.total - counted) / seconds / self._meter.peak),
+            "perf/max_memory_allocated_gb": Stat(devices.peak_memory(self.optimizer.device) / 2**30, 1, Reduction.MAX),
+        }
 
     def weights(self) -> Weights:
         return Weights(self._version, self.optimizer.parameters.items())
@@ -111,3 +127,13 @@ class Policy:
         self.optimizer.restore(values)
         self.objective.restored()
         self._version = values["version"]
+
+    def _within_memory(self, descent: Descent) -> Metrics:
+        """A backward pass that was cut short has left part of itself in the sums, so the mini-batch starts again."""
+        while True:
+            try:
+                return descent()
+            except torch.OutOfMemoryError:
+                if not self._passes.retreat():
+                    raise
+            self.optimizer.drop_gradients()

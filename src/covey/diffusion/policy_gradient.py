@@ -5,13 +5,15 @@ update is its old pass too. If that reproduced the sampler to the last bit, the 
 """
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from covey.algorithms.corrections import accepted
 from covey.algorithms.flow import Terms, flow_dppo, flow_grpo, gaussian_kl, grpo_guard, image_mean
-from covey.diffusion.policy import Objective, Tally
+from covey.diffusion.policy import Descent, Objective, Tally
 from covey.diffusion.replay import Replay, Replayed, empty_columns, steps_of
 from covey.diffusion.samples import DiffusionGroup, DiffusionGroups
 from covey.recipe import Recipe
@@ -20,33 +22,46 @@ from covey.types import Column
 
 
 class PolicyGradient(Objective):
-    def __init__(self, recipe: Recipe, replay: Replay, sampler_batch_size: int) -> None:
+    def __init__(self, recipe: Recipe, replay: Replay) -> None:
         self._settings, self._kl_coef, self._correction = recipe.diffusion, recipe.algorithm.kl_coef, recipe.correction
-        self._replay, self._has_samplers_shapes = replay, replay.batch_size == sampler_batch_size
+        self._replay, self._sampler_images = replay, recipe.system.sampler_images
         if self._kl_coef:
             self.needs |= {Column.REFERENCE_MEAN}
 
     def annotate(self, groups: DiffusionGroups) -> list[DiffusionGroup]:
         return [group if _has_old(group) else _with_old(group, *self._replay.columns(group)) for group in groups]
 
-    def gradients(self, minibatches: Sequence[DiffusionGroups], step: int) -> Iterator[Metrics]:
+    def descents(self, minibatches: Sequence[DiffusionGroups], step: int) -> Iterator[Descent]:
         # A group comes again in each pass, perhaps in another mini-batch, and keeps its old policy.
         active = {group.draw.index: group for groups in minibatches for group in groups if self._teaches(group)}
         if self._correction.bypass:
             active = {draw: _with_samplers_as_old(group) for draw, group in active.items()}
         for number, groups in enumerate(minibatches):
-            metrics, seen = self._descend(groups, active)
             if number == 0:
-                metrics |= self._fill_old(active, seen)
-            yield metrics
+                yield partial(self._descend_first, groups, active, self._replay.passes.batch_size)
+            else:
+                yield partial(self._descend_later, groups, active)
+
+    def _descend_first(self, groups: DiffusionGroups, active: dict[int, DiffusionGroup], planned_size: int) -> Metrics:
+        """This gives every active group its old policy, but only once nothing more can fail."""
+        size, filled = self._replay.passes.batch_size, dict(active)
+        if size != planned_size and not self._correction.bypass:  # the weights still allow a replay in the new shapes
+            filled = {draw: _without_old(group) for draw, group in active.items()}
+        metrics, seen = self._descend(groups, filled)
+        metrics |= self._fill_old(filled, seen, size == (self._sampler_images or planned_size))
+        active |= filled
+        return metrics
+
+    def _descend_later(self, groups: DiffusionGroups, active: dict[int, DiffusionGroup]) -> Metrics:
+        return self._descend(groups, active)[0]
 
     def _teaches(self, group: DiffusionGroup) -> bool:
         return bool(self._kl_coef or group.columns[Column.ADVANTAGE].any())
 
-    def _fill_old(self, active: dict[int, DiffusionGroup], seen: DiffusionGroups) -> Metrics:
+    def _fill_old(self, active: dict[int, DiffusionGroup], seen: DiffusionGroups, has_samplers_shapes: bool) -> Metrics:
         """Before the weights first change. `seen` has the first mini-batch's groups, as its update found them."""
         checked = list(filter(_is_whole, seen))
-        trusts_sampler = self._has_samplers_shapes and bool(checked) and all(map(_reproduces_sampler, checked))
+        trusts_sampler = has_samplers_shapes and bool(checked) and all(map(_reproduces_sampler, checked))
         active |= {group.draw.index: group for group in seen if not _has_old(active[group.draw.index])}
         lacking = [group for group in active.values() if not _has_old(group)]
         trusted = {group.draw.index: group for group in lacking if trusts_sampler and _is_whole(group)}
@@ -134,6 +149,11 @@ def _has_old(group: DiffusionGroup) -> bool:
 
 def _with_old(group: DiffusionGroup, means: Tensor, logprobs: Tensor) -> DiffusionGroup:
     return group.with_columns({Column.OLD_MEAN: means, Column.OLD_LOGPROB: logprobs})
+
+
+def _without_old(group: DiffusionGroup) -> DiffusionGroup:
+    old = Column.OLD_MEAN, Column.OLD_LOGPROB
+    return replace(group, columns={name: column for name, column in group.columns.items() if name not in old})
 
 
 def _with_samplers_as_old(group: DiffusionGroup) -> DiffusionGroup:

@@ -50,7 +50,8 @@ class Wording:
 
     def positive(self, row: Row) -> str:
         text = self._render(row.messages, row)
-        was_cut = len(self._ids(text)) > len(row.prompt_ids)
+        length = len(row.prompt_ids)
+        was_cut = length == self._recipe.data.max_prompt_length and len(self._ids(text)) > length
         return self._family.tokenizer.decode(row.prompt_ids) if was_cut else text
 
     def negative(self, row: Row) -> str | None:
@@ -102,27 +103,27 @@ class Encoder:
         self, family: Family, pipeline: Pipeline, wording: Wording, max_length: int, device: torch.device
     ) -> None:
         self._family, self._pipeline, self._wording = family, pipeline, wording
-        self._models = [model for name in family.encoders if (model := getattr(pipeline, name))]
+        self.models = [model for name in family.encoders if (model := getattr(pipeline, name))]
         self._max_length, self._device = max_length, device
         self._expected: dict[int, Row] = {}  # by identity, like the next
-        self._ready: dict[int, tuple[Row, Prompt]] = {}
+        self._ready: dict[int, tuple[Row, str, Prompt]] = {}
         self._negatives: dict[str, Text] = {}
 
     @property
     def nbytes(self) -> int:
-        return sum(weight.nbytes for model in self._models for weight in model.parameters())
+        return sum(weight.nbytes for model in self.models for weight in model.parameters())
 
     def expect(self, row: Row) -> None:
         """Any thread may call it."""
         self._expected[id(row)] = row
 
-    def encode(self, row: Row) -> Prompt:
-        """On the host."""
+    def encode(self, row: Row) -> tuple[str, Prompt]:
+        """The words that were encoded, and the result, on the host."""
         if id(row) not in self._ready:
             self._expected.pop(id(row), None)
             others = [self._expected.pop(key) for key in list(self._expected)[: PROMPTS_PER_VISIT - 1]]
             self._encode_all([row, *others])
-        return self._ready.pop(id(row))[1]
+        return self._ready.pop(id(row))[1:]
 
     @torch.no_grad()
     def _encode_all(self, rows: Sequence[Row]) -> None:
@@ -132,13 +133,14 @@ class Encoder:
 
         with ExitStack() as stack:
             stack.enter_context(devices.current(self._device))
-            for model in self._models:
+            for model in self.models:
                 stack.enter_context(visiting(model, self._device))
             for row in rows:
                 words = self._wording.negative(row)
                 if words is not None and words not in self._negatives:
                     self._negatives[words] = encode(words)
                 negative = None if words is None else self._negatives[words]
-                self._ready[id(row)] = row, Prompt(encode(self._wording.positive(row)), negative)
+                positive = self._wording.positive(row)
+                self._ready[id(row)] = row, positive, Prompt(encode(positive), negative)
         # Rows that each have their own negative prompt must not fill the host.
         self._negatives = dict(itertools.islice(self._negatives.items(), PROMPTS_PER_VISIT))

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from covey.algorithms.flow import gaussian_kl, image_mean
 from covey.diffusion.denoiser import Denoiser
+from covey.diffusion.memory import Passes
 from covey.diffusion.samples import DiffusionGroup, DiffusionGroups, batches
 from covey.diffusion.sde import Schedule
 from covey.stats import Stat
@@ -35,7 +36,7 @@ class Replay:
     denoiser: Denoiser
     schedule: Schedule
     guidance: float
-    batch_size: int
+    passes: Passes
 
     def run(self, group: DiffusionGroup, with_gradient: bool) -> Iterator[Replayed]:
         """One micro-batch at one position at a time. The shapes are the same with a gradient and without."""
@@ -44,7 +45,7 @@ class Replay:
         denoiser, prompt = self.denoiser, self.denoiser.place(group.samples[0].prompt)
         velocity_of = denoiser.velocity if with_gradient else denoiser.predict
         all_latents, all_steps = group_latents(group).to(denoiser.device), steps_of(group).to(denoiser.device)
-        for members in batches(len(group.samples), self.batch_size):
+        for members in batches(len(group.samples), self.passes.batch_size):
             for position in range(all_steps.shape[1]):
                 steps = all_steps[members, position]
                 latents, following = (all_latents[members, at].contiguous() for at in (position, position + 1))

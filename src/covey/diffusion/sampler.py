@@ -1,14 +1,15 @@
 """The sampler role for diffusion.
 
-One thread denoises the draws in turn, a group at a time, while the event loop scores the groups that are done. A batch
-never mixes prompts, so no text is ever padded or masked.
+One thread queues the draws' work on the device, a group at a time, and does not wait for the results. Another collects
+each group as it arrives, and the event loop scores it. A batch never mixes prompts, so no text is padded or masked.
 """
 
 import asyncio
 import contextvars
 import threading
-from concurrent.futures import CancelledError, ThreadPoolExecutor
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,10 +17,10 @@ from torch import Tensor
 from covey import devices
 from covey.diffusion.chance import Chance, window_size
 from covey.diffusion.denoiser import Denoiser
-from covey.diffusion.families import Family
-from covey.diffusion.prompts import Encoder, Prompt, Wording
-from covey.diffusion.samples import DiffusionGroup, DiffusionSample, batches
-from covey.diffusion.sde import Schedule
+from covey.diffusion.memory import TOKENS_PER_PLAIN_PASS, Passes
+from covey.diffusion.prompts import Encoder
+from covey.diffusion.samples import DiffusionGroup, DiffusionSample, as_jpeg, batches
+from covey.diffusion.walk import Walk, Window
 from covey.errors import RunError
 from covey.recipe import Recipe
 from covey.recipe.diffusion import DenoisingSettings
@@ -29,17 +30,9 @@ from covey.types import Column, Draw, Group, Weights
 PIXELS_PER_DECODE = 2**20  # a VAE's activations are far larger than a transformer's
 
 
-def schedule_of(family: Family, settings: DenoisingSettings, device: torch.device) -> Schedule:
-    return Schedule(family.sigmas(settings).to(device, torch.float32), settings.sde, settings.noise_level)
-
-
-class _Paths(NamedTuple):
-    """Of a batch of images. All but `final` are by image and then by position in its window."""
-
-    final: Tensor
-    latents: Tensor  # before each noisy step, and after the last
-    means: Tensor
-    logprobs: Tensor
+def plain_batch_size(recipe: Recipe, num_tokens: int) -> int:
+    """For the steps that are not trained, of images with this many tokens."""
+    return recipe.system.sampler_images or max(1, TOKENS_PER_PLAIN_PASS // num_tokens)
 
 
 class DiffusionSampler:
@@ -48,14 +41,13 @@ class DiffusionSampler:
         recipe: Recipe,
         denoiser: Denoiser,
         vae: Any,
-        wording: Wording,
         encoder: Encoder,
-        batch_size: int,
+        passes: Passes,
         explorer: Denoiser | None = None,
     ) -> None:
         """`explorer` draws the training images, if another policy than the trained one is to."""
         self._recipe, self._denoiser, self._explorer, self._vae = recipe, denoiser, explorer or denoiser, vae
-        self._wording, self._encoder, self._batch_size = wording, encoder, batch_size
+        self._encoder, self._passes = encoder, passes
         self._thread = ThreadPoolExecutor(1, "covey-sampler")
         self._version = 0
 
@@ -65,7 +57,8 @@ class DiffusionSampler:
         cancelled = threading.Event()
         in_context = contextvars.copy_context().run  # the compiler's settings live there
         try:
-            return await asyncio.wrap_future(self._thread.submit(in_context, self._sample, draw, cancelled))
+            collect = await asyncio.wrap_future(self._thread.submit(in_context, self._start, draw, cancelled))
+            return await asyncio.to_thread(collect)
         finally:
             cancelled.set()
 
@@ -77,69 +70,63 @@ class DiffusionSampler:
         """It holds no working memory between draws."""
 
     @torch.no_grad()
-    def _sample(self, draw: Draw, cancelled: threading.Event) -> DiffusionGroup:
-        recipe, family = self._recipe, self._denoiser.family
+    def _start(self, draw: Draw, cancelled: threading.Event) -> Callable[[], DiffusionGroup]:
+        """The function waits for the device, and returns the group."""
+        recipe, denoiser = self._recipe, self._denoiser if draw.validation else self._explorer
         settings = recipe.val_denoising.over(recipe.denoising) if draw.validation else recipe.denoising
         seed = recipe.val_denoising.seed if draw.validation else recipe.seed
-        chance = Chance(settings, family.latent_shape(settings), seed, draw, self._version + 1)
-        prompt = self._encoder.encode(draw.row)
-        with devices.current(self._denoiser.device):
-            parts = [self._denoise(prompt, chance, part, cancelled) for part in batches(draw.n, self._batch_size)]
-            paths = _Paths(*map(torch.cat, zip(*parts, strict=True)))
-            pixels = self._decode(paths.final, settings)
+        chance = Chance(settings, denoiser.family.latent_shape(settings), seed, draw, self._version + 1)
+        text, prompt = self._encoder.encode(draw.row)
+        with devices.current(denoiser.device):
+            walk = Walk(denoiser, prompt, chance, cancelled)
+            starts, window = self._denoise(walk, chance)
+            pixels = self._decode(walk.latents, settings)
+            downloads = [devices.download(tensor) for tensor in window or [walk.latents[:, None]]]
 
-        text, members = self._wording.positive(draw.row), range(draw.n)
-        if draw.validation:
-            samples = [DiffusionSample(text, image) for image in pixels]
-            return Group(draw, samples, {Column.MASK: torch.zeros(draw.n, 0, dtype=torch.bool)})
-        if recipe.diffusion.trains_on_steps:
-            latents, starts = paths.latents.cpu(), [chance.window_start(member) for member in members]
-            columns = {Column.SAMPLER_LOGPROB: paths.logprobs.cpu(), Column.SAMPLER_MEAN: paths.means.cpu()}
-        else:
-            latents, starts, columns = paths.final[:, None].cpu(), [0] * draw.n, {}
-        mask = torch.ones(draw.n, max(1, paths.logprobs.shape[1]), dtype=torch.bool)
-        samples = [DiffusionSample(text, pixels[m], prompt, latents[m], starts[m]) for m in members]
-        return Group(draw, samples, {**columns, Column.MASK: mask, Column.VERSION: mask * self._version})
+        def collect() -> DiffusionGroup:
+            images = pixels()
+            jpegs = [as_jpeg(image) if image.ndim == 3 else None for image in images]  # while the device is busy
+            if draw.validation:
+                samples = [DiffusionSample(text, images[m], jpeg=jpegs[m]) for m in range(draw.n)]
+                return Group(draw, samples, {Column.MASK: torch.zeros(draw.n, 0, dtype=torch.bool)})
+            latents, *rest = (arrived().clone() for arrived in downloads)  # out of pinned memory, which is scarce
+            columns = dict(zip([Column.SAMPLER_MEAN, Column.SAMPLER_LOGPROB], rest, strict=False))
+            mask = torch.ones(draw.n, max(1, latents.shape[1] - 1), dtype=torch.bool)
+            samples = [DiffusionSample(text, images[m], prompt, latents[m], starts[m], jpegs[m]) for m in range(draw.n)]
+            return Group(draw, samples, {**columns, Column.MASK: mask, Column.VERSION: mask * self._version})
 
-    def _denoise(self, prompt: Prompt, chance: Chance, part: slice, cancelled: threading.Event) -> _Paths:
-        settings, members, is_validation = chance.settings, range(part.start, part.stop), chance.draw.validation
-        denoiser = self._denoiser if is_validation else self._explorer
-        device, prompt = denoiser.device, denoiser.place(prompt)
-        schedule = schedule_of(denoiser.family, settings, device)
-        is_noisy = settings.noise_level and (is_validation or self._recipe.diffusion.trains_on_steps)
-        size, starts = window_size(settings) if is_noisy else 0, [chance.window_start(member) for member in members]
+        return collect
 
-        latents = torch.stack([chance.first_latent(member) for member in members]).to(device)
-        kept, means = (latents.new_zeros(len(members), count, *chance.shape) for count in (size + 1, size))
-        logprobs = latents.new_zeros(len(members), size)
-        for step in range(settings.steps):
-            if cancelled.is_set():
-                raise CancelledError
-            steps = torch.full([len(members)], step, device=device)
-            velocity = denoiser.predict(latents, schedule.sigmas[steps], prompt, settings.guidance)
-            following = schedule.euler(steps, latents, velocity)
-            if positions := {row: step - start for row, start in enumerate(starts) if 0 <= step - start < size}:
-                noise = torch.zeros(latents.shape)
-                for row, position in positions.items():
-                    noise[row] = chance.noise(members[row], position)
-                rows, at = devices.upload(torch.tensor([[*positions], [*positions.values()]]), device)
-                # On the whole batch, as the trainer will do it: a reduction's rounding depends on its shape.
-                transition = schedule.transition(steps, latents, velocity)
-                following[rows] = transition.sample(devices.upload(noise, device))[rows]
-                kept[rows, at], kept[rows, at + 1] = latents[rows], following[rows]
-                means[rows, at], logprobs[rows, at] = transition.mean[rows], transition.logprob(following)[rows]
-            latents = following
-        return _Paths(latents, kept, means, logprobs)
+    def _denoise(self, walk: Walk, chance: Chance) -> tuple[list[int], Window | None]:
+        """Where each image's window starts, and the window if it is to be trained on."""
+        recipe, settings, draw = self._recipe, chance.settings, chance.draw
+        batch_size = plain_batch_size(recipe, self._denoiser.family.num_tokens(settings))
+        starts, window = [0] * draw.n, None
+        if settings.noise_level and (draw.validation or recipe.diffusion.trains_on_steps):
+            starts, size = [chance.window_start(member) for member in range(draw.n)], window_size(settings)
+            walk.advance(starts, batch_size)
+            if draw.validation:
+                walk.advance([start + size for start in starts], batch_size, noisy=True)
+            else:
+                parts = batches(draw.n, recipe.system.sampler_images or self._passes.batch_size)
+                window = Window(*map(torch.cat, zip(*(walk.trained_steps(part, size) for part in parts), strict=True)))
+        walk.advance([settings.steps] * draw.n, batch_size)
+        return starts, window
 
-    def _decode(self, latents: Tensor, settings: DenoisingSettings) -> Tensor:
+    def _decode(self, latents: Tensor, settings: DenoisingSettings) -> Callable[[], Tensor]:
         size = max(1, PIXELS_PER_DECODE // (settings.frames * settings.height * settings.width))
-        images = []
+        images, checks = [], []
         for part in latents.split(size):
             decoded = self._denoiser.family.decode(self._vae, part).float()
-            if not decoded.isfinite().all():  # as bytes it would be a black picture, with a score
+            checks.append(devices.download(decoded.isfinite().all()))
+            images.append(devices.download(((decoded / 2 + 0.5).clamp(0, 1) * 255).round().byte()))
+
+        def pixels() -> Tensor:
+            if not all(is_finite() for is_finite in checks):  # as bytes it would be a black picture, with a score
                 raise RunError(
                     f"After {self._version} steps of training, the model drew a picture that is not finite. "
                     "Try a lower optimizer.lr, or system.dtype=float32."
                 )
-            images.append(((decoded / 2 + 0.5).clamp(0, 1) * 255).round().byte().cpu())
-        return torch.cat(images)
+            return torch.cat([arrived() for arrived in images])
+
+        return pixels

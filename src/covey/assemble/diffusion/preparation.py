@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import torch
+import torch._functorch.config
 from torch import Tensor
 
 from covey import devices, extras
@@ -98,6 +99,9 @@ def prepare(recipe: Recipe, reward: Callable[..., Any] | None = None) -> Iterato
     with ExitStack() as stack:
         # For the whole run, and not around each pass: the switch is the process's, and the judge has its own thread.
         stack.enter_context(devices.attention_for_changing_shapes())
+        # A compiled block then keeps only what its matrix products and attention make, and works out the rest again in
+        # its backward pass. That is about half the memory, for no more arithmetic to speak of.
+        stack.enter_context(torch._functorch.config.patch(aggressive_recomputation=True))
         scorer: ImageScorer[DiffusionSample] | Pairs
         judge, address = None, recipe.judge
         if offline:

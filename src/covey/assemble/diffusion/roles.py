@@ -1,37 +1,44 @@
 """A loaded pipeline -> the roles that the loop calls."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from covey import devices
 from covey.algorithms.annotators import Correction
-from covey.algorithms.schedules import learning_rate
+from covey.algorithms.schedules import schedule
 from covey.assemble.diffusion.loading import frozen_copy, load
+from covey.assemble.diffusion.passes import choose_passes, first_sigma, warm_up
 from covey.assemble.diffusion.preparation import Preparation
 from covey.diffusion.advantages import Advantages
 from covey.diffusion.attention import choose_attention
 from covey.diffusion.denoiser import Denoiser
 from covey.diffusion.dpo import Dpo
-from covey.diffusion.memory import TOKENS_PER_PASS, PassPlan, even_batch_size, plan_passes
+from covey.diffusion.families import Family
+from covey.diffusion.memory import Passes
+from covey.diffusion.meter import Meter
 from covey.diffusion.nft import Nft
 from covey.diffusion.pairs import Pairs
 from covey.diffusion.policy import Objective, Policy
 from covey.diffusion.policy_gradient import PolicyGradient
 from covey.diffusion.prompts import PROMPTS_PER_VISIT, Encoder, Prompt
 from covey.diffusion.replay import Reference, Replay
-from covey.diffusion.sampler import DiffusionSampler, schedule_of
+from covey.diffusion.sampler import DiffusionSampler
 from covey.diffusion.samples import DiffusionSample
+from covey.diffusion.source import Transformer
+from covey.diffusion.walk import schedule_of
 from covey.errors import UserError
 from covey.judge.server import JudgeServer
 from covey.protocols import Annotator, Roles
 from covey.recipe import Recipe
 from covey.training import memory
-from covey.training.layers import compile_layers, recompute_layers
+from covey.training.layers import compile_layers
+from covey.training.offload import park
 from covey.training.optimizer import Optimizer
 from covey.training.weights import trained_parameters, twin
 from covey.types import Column
@@ -39,6 +46,7 @@ from covey.types import Column
 logger = logging.getLogger(__name__)
 
 TRIAL_SIDE = 8  # of the latent that an attention backend is tried on
+HOST_SPARE_BYTES = 8 * memory.GIB  # for a step's samples, and the processes that compile and score
 
 _Annotators = list[tuple[str, Annotator[DiffusionSample]]]
 
@@ -53,11 +61,13 @@ class _Denoisers(NamedTuple):
 def build_roles(preparation: Preparation) -> Roles[DiffusionSample]:
     recipe, family = preparation.recipe, preparation.family
     device = devices.choose(recipe.system.device)
-    dtype = devices.preferred_dtype(device) if recipe.system.dtype == "auto" else getattr(torch, recipe.system.dtype)
+    dtype = memory.choose_dtype(recipe, device)
     loaded = load(preparation, device, dtype)
     encoder = Encoder(family, loaded.pipeline, preparation.wording, recipe.denoising.max_text_length, device)
-    trainer = Denoiser(family, loaded.transformer, dtype)
-    latent, prompt = _example(preparation, encoder, trainer)
+    _park(encoder.models, "text encoder", device)
+    latent, prompt = _example(preparation, encoder, device, dtype)
+    meter = _meter(family, loaded.transformer, latent.to(dtype), prompt)
+    trainer = Denoiser(family, loaded.transformer, dtype, meter)
     attention = choose_attention(loaded.transformer, recipe.system.attention, lambda: _trial(trainer, latent, prompt))
     where = f"{devices.describe(device)}, in {str(dtype)[6:]}, with {attention} attention"
     logger.info(f"Training {recipe.model.path} by {recipe.diffusion.method} on {where}.")
@@ -70,25 +80,23 @@ def build_roles(preparation: Preparation) -> Roles[DiffusionSample]:
 
     # Everything that stays on the device is there now, but for NFT's exact old weights.
     reserved = sum(4 * master.numel() for master in loaded.masters.values()) if denoisers.old else 0
-    passes = _plan_passes(preparation, denoisers.sampler, latent, prompt, devices.free_memory(device) - reserved)
-    recompute_layers(loaded.transformer, family.blocks(loaded.transformer)[: passes.num_recomputed])
-    draws_for_dpo = recipe.diffusion.method == "dpo" and not recipe.diffusion.offline  # whose passes hold one pair
-    sampler_size = recipe.system.sampler_images or (
-        _busy_batch_size(preparation) if draws_for_dpo else passes.batch_size
-    )
+    free = devices.free_memory(device) - reserved
+    passes = choose_passes(preparation, trainer, latent, prompt, free)
+    if _compiles(recipe, device) and not recipe.diffusion.offline:
+        warm_up(preparation, denoisers.sampler, latent, prompt, passes)
 
-    objective, annotators = _objective(recipe, denoisers, loaded.masters, passes.batch_size, sampler_size)
+    objective, annotators = _objective(recipe, denoisers, loaded.masters, passes)
     annotators.append(("adv", Advantages(recipe.algorithm.normalize_by_std, recipe.diffusion.global_std)))
-    num_steps = preparation.plan.scheduled_steps
-    policy = Policy(
-        objective, optimizer, lambda step: learning_rate(recipe.optimizer, step - 1, num_steps), loaded.files
-    )
+    rates = schedule(recipe.optimizer, preparation.plan.scheduled_steps)
+    policy = Policy(objective, optimizer, rates, loaded.files, passes, meter)
     if isinstance(preparation.scorer, Pairs):
         return Roles(preparation.scorer, preparation.scorer, annotators, policy)
-    sampler = DiffusionSampler(
-        recipe, denoisers.sampler, vae, preparation.wording, encoder, sampler_size, denoisers.old
-    )
+    sampler = DiffusionSampler(recipe, denoisers.sampler, vae, encoder, passes, denoisers.old)
     return Roles(sampler, preparation.scorer, annotators, policy, visitors=[*filter(None, [preparation.judge])])
+
+
+def _compiles(recipe: Recipe, device: torch.device) -> bool:
+    return recipe.system.compile and devices.runs_triton(device)
 
 
 def _denoisers(preparation: Preparation, trainer: Denoiser) -> _Denoisers:
@@ -99,54 +107,57 @@ def _denoisers(preparation: Preparation, trainer: Denoiser) -> _Denoisers:
         Denoiser(family, frozen_copy(transformer), trainer.dtype) if recipe.diffusion.method == "nft" else None,
         _reference(preparation, trainer) if recipe.has_reference else None,
     )
-    if recipe.system.compile and devices.runs_triton(trainer.device):
+    if _compiles(recipe, trainer.device):
         logger.info("Compiling.")
         for denoiser in filter(None, denoisers):
-            # The first block's inputs are views that need no gradient, so it would be compiled again, for 1 in 60.
-            compile_layers(family.blocks(denoiser.transformer)[1:])
+            compile_layers(family.blocks(denoiser.transformer)[0 if family.compiles_first_block else 1 :])
     return denoisers
 
 
 def _objective(
-    recipe: Recipe, denoisers: _Denoisers, masters: Mapping[str, Tensor], batch_size: int, sampler_size: int
+    recipe: Recipe, denoisers: _Denoisers, masters: Mapping[str, Tensor], passes: Passes
 ) -> tuple[Objective, _Annotators]:
     """And the annotators that it needs, besides the advantages."""
     trainer, _, old, reference = denoisers
     if old:
-        return Nft(recipe, trainer, old, reference, masters, batch_size), []
+        return Nft(recipe, trainer, old, reference, masters, passes), []
     if recipe.diffusion.method == "dpo":
         assert reference
         return Dpo(recipe, trainer, reference), []
-    schedule = schedule_of(trainer.family, recipe.denoising, trainer.device)
-    replay = Replay(trainer, schedule, recipe.denoising.guidance, batch_size)
-    objective = PolicyGradient(recipe, replay, sampler_size)
+    steps = schedule_of(trainer.family, recipe.denoising, trainer.device)
+    replay = Replay(trainer, steps, recipe.denoising.guidance, passes)
+    objective = PolicyGradient(recipe, replay)
     annotators: _Annotators = [("ref", Reference(replace(replay, denoiser=reference)))] if reference else []
     if (recipe.correction.weights or recipe.correction.reject) and not recipe.correction.bypass:
         annotators += [("old_log_prob", objective), ("adv", Correction(recipe.correction, Column.OLD_LOGPROB))]
     return objective, annotators
 
 
-def _example(preparation: Preparation, encoder: Encoder, denoiser: Denoiser) -> tuple[Tensor, Prompt]:
+def _example(
+    preparation: Preparation, encoder: Encoder, device: torch.device, dtype: torch.dtype
+) -> tuple[Tensor, Prompt]:
     """A latent and the longest prompt, on the device, to try things with."""
     recipe, rows = preparation.recipe, preparation.plan.train_rows
     if isinstance(preparation.scorer, Pairs):
         sample = preparation.scorer.read(rows[0])[0]
         assert sample.latents is not None
-        return sample.latents.to(denoiser.device), denoiser.place(sample.prompt)
+        assert sample.prompt is not None
+        return sample.latents.to(device), sample.prompt.to(device, dtype)
     shape, generator = preparation.family.latent_shape(recipe.denoising), torch.Generator().manual_seed(0)
-    prompt = encoder.encode(max(rows, key=lambda row: len(row.prompt_ids)))
-    return torch.randn(1, *shape, generator=generator).to(denoiser.device), denoiser.place(prompt)
+    _, prompt = encoder.encode(max(rows, key=lambda row: len(row.prompt_ids)))
+    return torch.randn(1, *shape, generator=generator).to(device), prompt.to(device, dtype)
+
+
+def _meter(family: Family, transformer: Transformer, latent: Tensor, prompt: Prompt) -> Meter:
+    one_pass = partial(family.velocity, transformer, latent, first_sigma(latent))
+    return Meter(transformer, one_pass, latent, prompt.positive)
 
 
 def _trial(denoiser: Denoiser, latent: Tensor, prompt: Prompt) -> tuple[Tensor, Tensor]:
     """A velocity, and a gradient that has come back through every block."""
     latent = latent[..., :TRIAL_SIDE, :TRIAL_SIDE].to(denoiser.dtype).clone().requires_grad_()
-    velocity = denoiser.family.velocity(denoiser.transformer, latent, _first_sigma(latent), prompt.positive).float()
+    velocity = denoiser.family.velocity(denoiser.transformer, latent, first_sigma(latent), prompt.positive).float()
     return velocity.detach(), torch.autograd.grad(velocity.square().sum(), latent)[0].float()
-
-
-def _first_sigma(latents: Tensor) -> Tensor:
-    return torch.ones(len(latents), device=latents.device)
 
 
 def _reference(preparation: Preparation, trainer: Denoiser) -> Denoiser:
@@ -174,23 +185,16 @@ def _start_judge(
             f"only {free / memory.GIB:.1f} GiB is free beside the transformer. Use a smaller judge.model, or serve it "
             "elsewhere and set judge.url."
         )
+    _park([judge.judge.model], "judge", device)
 
 
-def _busy_batch_size(preparation: Preparation) -> int:
-    recipe = preparation.recipe
-    return even_batch_size(recipe.sampling.n, TOKENS_PER_PASS // preparation.family.num_tokens(recipe.denoising))
-
-
-def _plan_passes(preparation: Preparation, denoiser: Denoiser, latent: Tensor, prompt: Prompt, free: int) -> PassPlan:
-    """From one real pass, which also compiles the blocks."""
-    recipe, num_blocks = preparation.recipe, len(denoiser.family.blocks(denoiser.transformer))
-    is_dpo, guidance = recipe.diffusion.method == "dpo", recipe.denoising.guidance
-    fixed = 2 if is_dpo else recipe.system.micro_batch_images
-    size = min(fixed, max(2, recipe.sampling.n)) if fixed else _busy_batch_size(preparation)
-    latents = latent.expand(size, *latent.shape[1:]).contiguous()
-    kept = denoiser.activation_bytes(latents, _first_sigma(latents), prompt, guidance)
-    passes = plan_passes(kept / size, num_blocks, free, size, not fixed, recipe.system.recompute)
-    logger.info(
-        f"Passes hold {passes.batch_size} images, and recompute {passes.num_recomputed} of {num_blocks} blocks."
-    )
-    return passes
+def _park(models: Sequence[nn.Module], what: str, device: torch.device) -> None:
+    """Pinned memory cannot be paged out, as a mapped file can. So it is taken only where the host has room."""
+    if not devices.is_accelerator(device):
+        return
+    needed = sum(weight.nbytes for model in models for weight in model.parameters()) + HOST_SPARE_BYTES
+    if needed > devices.free_memory(torch.device("cpu")):
+        logger.warning(f"The host has too little free memory to pin the {what}, so it reaches the device more slowly.")
+        return
+    for model in models:
+        park(model, device)

@@ -36,6 +36,8 @@ class Family(ABC):
     guides_dpo: ClassVar[bool] = True
     is_video: ClassVar[bool] = False
     sees_padding: ClassVar[bool] = True  # whether it was trained to attend to its text's padding
+    # A first block's inputs are views that need no gradient, so it would take compiled code of its own.
+    compiles_first_block: ClassVar[bool] = False
 
     tokenizer: Any  # the one whose tokens data.max_prompt_length counts
     pixels_per_latent: int  # along a side

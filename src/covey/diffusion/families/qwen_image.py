@@ -26,6 +26,7 @@ class QwenImage(Family):
     default_negative = None
     guides_dpo = False
     sees_padding = False
+    compiles_first_block = True
 
     def __init__(self, source: Source) -> None:
         super().__init__(source)
@@ -96,8 +97,13 @@ class QwenImage(Family):
         mean, std = (latents.new_tensor(vae.config[name])[:, None, None] for name in ("latents_mean", "latents_std"))
         return vae.decode((latents * std + mean)[:, :, None].to(vae.dtype)).sample[:, :, 0]
 
-    @torch.no_grad()
     def specialize(self, transformer: Transformer, sigmas: Tensor) -> None:
+        for layer in (transformer.img_in, transformer.txt_in):
+            layer.register_forward_hook(_like_a_blocks_output)
+        self._tabulate(transformer, sigmas)
+
+    @torch.no_grad()
+    def _tabulate(self, transformer: Transformer, sigmas: Tensor) -> None:
         """Replace the modulation layers, a third of all the weights, with tables of what they would compute.
 
         They see nothing but the timestep. So its embedding becomes a one-hot row, and each layer a matrix whose
@@ -130,6 +136,11 @@ def guide_tokens(positive: Tensor, negative: Tensor, scale: float) -> Tensor:
     """Guidance turns each token's velocity, and leaves its length."""
     guided = negative + scale * (positive - negative)
     return guided * (positive.norm(dim=-1, keepdim=True) / guided.norm(dim=-1, keepdim=True))
+
+
+def _like_a_blocks_output(_: nn.Module, __: Any, output: Tensor) -> Tensor:
+    """No view, and in need of a gradient, so that the first block can run the others' compiled code."""
+    return output.clone().requires_grad_(torch.is_grad_enabled())
 
 
 class _Table(nn.Module):
