@@ -29,7 +29,7 @@ ROUTE = "/v1/chat/completions"
 MAX_BODY_BYTES = 64 * 2**20
 SILENCE_SECONDS = 30  # that a client may keep in the middle of a request
 WATCH_SECONDS = 0.1
-GATHER_SECONDS = 0.05  # a group's requests come one by one, and belong in one batch
+GATHER_SECONDS = 0.1  # of quiet that end a batch. A group's requests come one by one, and belong together
 
 
 class JudgeServer:
@@ -41,6 +41,7 @@ class JudgeServer:
         self._batch_size = settings.batch_size
         self._device = torch.device("cpu")
         self._waiting: deque[Job] = deque()
+        self._last_arrival = 0.0
         self._owner = ThreadPoolExecutor(1, "covey-judge")
         self._visit: ExitStack | None = None
         self._closed = threading.Event()
@@ -73,6 +74,7 @@ class JudgeServer:
 
     def complete(self, chat: Chat, client: socket.socket) -> Completion:
         job = Job(chat)
+        self._last_arrival = time.monotonic()
         self._waiting.append(job)
         with suppress(RuntimeError):  # the server has closed, as the wait below will find
             self._owner.submit(self._answer_waiting)
@@ -89,8 +91,8 @@ class JudgeServer:
 
     def _answer_waiting(self) -> None:
         """It is run once for each job, so it often finds that an earlier batch took them all."""
-        if 0 < len(self._waiting) < self._batch_size:
-            time.sleep(GATHER_SECONDS)
+        while 0 < len(self._waiting) < self._batch_size and time.monotonic() < self._last_arrival + GATHER_SECONDS:
+            time.sleep(GATHER_SECONDS / 10)
         batch: list[Job] = []
         while self._waiting and len(batch) < self._batch_size:
             if not (job := self._waiting.popleft()).over.is_set():

@@ -46,6 +46,11 @@ def question(picture: Image.Image, text: str) -> dict[str, Any]:
     }
 
 
+async def questions(pictures: Sequence[Image.Image], text: str) -> list[dict[str, Any]]:
+    """In threads, so that a group's pictures are compressed side by side, and reach the judge together."""
+    return await asyncio.gather(*(asyncio.to_thread(question, picture, text) for picture in pictures))
+
+
 async def ask(
     address: str, model: str | None, chats: Sequence[list[Any]], sampling: Mapping[str, Any], seconds: float
 ) -> list[str]:

@@ -31,7 +31,7 @@ async def compute_score(
 ) -> dict[str, float | str]:
     wanted = texts.target(ground_truth, prompt)
     pictures = frames(solution_image, texts.OCR_FRAME_INTERVAL, extra_info)
-    chats = [[SYSTEM, chat.question(picture, INSTRUCTION)] for picture in pictures]
+    chats = [[SYSTEM, question] for question in await chat.questions(pictures, INSTRUCTION)]
     options = sampling({"temperature": temperature, "top_p": top_p, "max_tokens": max_tokens, "seed": seed})
     replies = await chat.ask(reward_router_address, model_name, chats, options, timeout)
     scores = [texts.likeness(texts.without_white_space(reply), wanted) for reply in replies]

@@ -41,7 +41,7 @@ async def compute_score(
     instruction: str = INSTRUCTION,
 ) -> dict[str, float | str]:
     text = instruction.replace("{caption}", texts.caption(ground_truth, prompt, caption))
-    chats = [[chat.question(picture, text)] for picture in frames(solution_image, 1, extra_info)]
+    chats = [[question] for question in await chat.questions(frames(solution_image, 1, extra_info), text)]
     replies = await chat.ask(reward_router_address, model_name, chats, _SAMPLING, timeout)
     marks = {aspect: fmean(_mark(reply, aspect) for reply in replies) for aspect in ASPECTS}
     mean = fmean(marks.values())
