@@ -12,6 +12,7 @@ import torch
 
 import covey
 import tiny
+import tiny_pipelines
 from covey import assemble
 from covey.run.profiling import Profiler, tabulate
 from covey.text.policy import Policy, Reference
@@ -138,3 +139,10 @@ heap.settle()
 assert gc.isenabled() and garbage() is None and len(gc.get_objects()) < 100
 """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_a_diffusion_step_can_be_traced(tmp_path):
+    run = covey.train(tiny_pipelines.make_recipe(tmp_path), ["train.steps=1", "run.profile_step=1"])
+    table = (run / "profile" / "1.txt").read_text()
+    assert "aten::" in section(table, "gen")
+    assert "Backward" in section(table, "update")

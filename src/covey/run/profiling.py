@@ -54,7 +54,7 @@ class Profiler:
             if self._on_device:  # its work is recorded whichever thread launched it
                 profile = torch.profiler.profile(activities=torch.profiler.supported_activities())
             else:  # sampling has a thread of its own
-                threads = torch.profiler._ExperimentalConfig(profile_all_threads=True)  # type: ignore[call-arg]
+                threads = torch.profiler._ExperimentalConfig(profile_all_threads=True)
                 profile = torch.profiler.profile(activities=[ProfilerActivity.CPU], experimental_config=threads)
             profile.start()
         except Exception as error:
