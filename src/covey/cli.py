@@ -96,8 +96,9 @@ def gsm8k(
 ) -> None:
     """Write GSM8K as train.parquet and test.parquet."""
     from covey.data.gsm8k import prepare
+    from covey.data.script import report
 
-    _report(prepare(out.expanduser(), source and source.expanduser()))
+    report(prepare(out.expanduser(), source and source.expanduser()))
 
 
 @data_app.command()
@@ -107,8 +108,9 @@ def math(
 ) -> None:
     """Write MATH as train.parquet and test.parquet."""
     from covey.data.math import prepare
+    from covey.data.script import report
 
-    _report(prepare(out.expanduser(), source and source.expanduser()))
+    report(prepare(out.expanduser(), source and source.expanduser()))
 
 
 @data_app.command()
@@ -126,13 +128,9 @@ def ocr(
     Flow-GRPO's (Jie Liu and others, MIT licence): https://github.com/yifan123/flow_grpo/tree/main/dataset/ocr
     """
     from covey.data.ocr import prepare
+    from covey.data.script import report
 
-    _report(prepare((out or source / layout).expanduser(), source.expanduser(), layout))
-
-
-def _report(written: dict[Path, int]) -> None:
-    for path, num_rows in written.items():
-        print(f"Wrote {num_rows:,} rows to {path}.")
+    report(prepare((out or source / layout).expanduser(), source.expanduser(), layout))
 
 
 def main() -> None:

@@ -35,6 +35,11 @@ def ocr_main(layout: ocr.Layout) -> None:
     _run(parser, lambda out: ocr.prepare(out, source, layout), "--output_dir", flags.output_dir, flags.hdfs_dir)
 
 
+def report(written: dict[Path, int]) -> None:
+    for path, num_rows in written.items():
+        print(f"Wrote {num_rows:,} rows to {path}.")
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description="Write the dataset as train.parquet and test.parquet.")
     parser.add_argument("--hdfs_dir", help="a URL, such as hdfs://... or s3://..., to copy the written folder into")
@@ -48,8 +53,7 @@ def _run(
         if not out or "://" in out:
             raise UserError(f"{flag} should be a local folder, but is {out!r}. A URL goes in --hdfs_dir.")
         written = prepare(Path(out).expanduser())
-        for path, num_rows in written.items():
-            print(f"Wrote {num_rows:,} rows to {path}.")
+        report(written)
         if url:
             for path in written:
                 _upload(path, url)
