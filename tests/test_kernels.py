@@ -53,7 +53,8 @@ def dense_attention(query, key, value, scale, window, softcap):
 @pytest.mark.parametrize(("heads", "key_heads", "dim", "window", "softcap"), ATTENTION_CASES)
 def test_packed_attention_equals_each_sequence_alone(kernel_device, dtype, heads, key_heads, dim, window, softcap):
     segments = [Segment(70), Segment(3, 0), Segment(66, 0), Segment(1, 0), Segment(5), Segment(1), Segment(40, 5)]
-    segments += [Segment(100), Segment(140, 7), Segment(30, 7)]  # long enough for tiles that need no mask
+    if kernel_device.type == "cuda":  # whose tiles are larger
+        segments += [Segment(200), Segment(340, 7), Segment(30, 7)]
     lengths = [segment.length for segment in segments]
     inputs = [torch.randn(sum(lengths), count, dim).to(dtype) for count in (heads, key_heads, key_heads)]
     grad_output = torch.randn_like(inputs[0])
@@ -120,7 +121,8 @@ def test_projections_equal_plain_products(kernel_device, monkeypatch, dtype, num
         assert_near(actual, expected + bias, dtype)
     assert_near(layer.project_in_parts(inputs, weights[0]).sum(0), exact[0], dtype)
     assert_near(layer.project_gated(inputs, *weights[1:]), exact[1] * exact[1].sigmoid() * exact[2], dtype)
-    monkeypatch.setattr(layer, "MOST_TOKENS", 0)
+    monkeypatch.setattr(layer, "FEW_TOKENS", 0)
+    monkeypatch.setattr(layer, "FEW_MULTIPLICATIONS", 0)
     assert_near(layer.project_gated(inputs, *weights[1:]), exact[1] * exact[1].sigmoid() * exact[2], dtype)
 
 

@@ -8,8 +8,9 @@ from torch.nn.functional import linear, rms_norm, silu
 
 from covey import devices
 
-# With more tokens than this, a product's time is arithmetic, at which the vendor's library is better than we are.
-MOST_TOKENS = 256
+# Our products win where the time goes on reading weights, which is up to so many tokens, or on launches, which is up
+# to so many multiplications for each matrix. At arithmetic, the vendor's library is better.
+FEW_TOKENS, FEW_MULTIPLICATIONS = 64, 1.2e9
 
 
 def add_and_norm(stream: Tensor, parts: Tensor, weight: Tensor, epsilon: float) -> Tensor:
@@ -24,7 +25,7 @@ def add_and_norm(stream: Tensor, parts: Tensor, weight: Tensor, epsilon: float) 
 
 def project_heads(inputs: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None]) -> list[Tensor]:
     """Queries, keys and values, each [tokens, heads x dim]. All three have a bias, or none does."""
-    if _is_small(inputs):
+    if _is_small(inputs, weights):
         from covey.kernels.triton import projections
 
         return projections.project_three(inputs, weights, biases)
@@ -54,19 +55,20 @@ def project_gated(inputs: Tensor, gate_weight: Tensor, up_weight: Tensor) -> Ten
         return silu(linear(inputs, gate_weight)) * linear(inputs, up_weight)
     from covey.kernels.triton import projections, rows
 
-    if _is_small(inputs):
+    if _is_small(inputs, [gate_weight, up_weight]):
         return projections.project_gated(inputs, gate_weight, up_weight)
     return rows.gate_in_place(linear(inputs, gate_weight), linear(inputs, up_weight))
 
 
 def project_in_parts(inputs: Tensor, weight: Tensor) -> Tensor:
     """[parts, tokens, width], whose sum is the product. `add_and_norm` adds them at next to no cost."""
-    if _is_small(inputs):
+    if _is_small(inputs, [weight]):
         from covey.kernels.triton import projections
 
         return projections.project_in_parts(inputs, weight)
     return linear(inputs, weight)[None]
 
 
-def _is_small(inputs: Tensor) -> bool:
-    return devices.runs_triton(inputs.device) and len(inputs) <= MOST_TOKENS
+def _is_small(inputs: Tensor, weights: Sequence[Tensor]) -> bool:
+    multiplications = len(inputs) * sum(weight.numel() for weight in weights) / len(weights)
+    return devices.runs_triton(inputs.device) and (len(inputs) <= FEW_TOKENS or multiplications <= FEW_MULTIPLICATIONS)

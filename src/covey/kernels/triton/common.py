@@ -54,18 +54,23 @@ def dot(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def score(query: tl.tensor, key: tl.tensor, scale: tl.tensor, SOFTCAP: tl.constexpr) -> tl.tensor:
-    """Attention scores in base 2, since that is the exponential that the hardware has."""
-    return squash(dot(query, tl.trans(key)) * (scale * LOG2_E), SOFTCAP * LOG2_E)
+def score(products: tl.tensor, scale: tl.tensor, SOFTCAP: tl.constexpr) -> tl.tensor:
+    """Attention scores over `scale`. It is applied last, where it costs nothing: see `attend`."""
+    if SOFTCAP > 0:
+        products = squash(products * scale, SOFTCAP) / scale
+    return products
 
 
 @triton.jit
 def attend(
-    scores: tl.tensor, value: tl.tensor, peak: tl.tensor, total: tl.tensor, output: tl.tensor
+    scores: tl.tensor, scale: tl.tensor, value: tl.tensor, peak: tl.tensor, total: tl.tensor, output: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Fold one tile of keys into a running softmax: its largest score, its denominator and its numerator."""
-    new_peak = tl.maximum(peak, tl.max(scores, 1))
-    weights = tl.exp2(scores - new_peak[:, None])
+    """Fold one tile of keys into a running softmax: its largest score, its denominator and its numerator.
+
+    Peaks are in base 2, since that is the exponential that the hardware has.
+    """
+    new_peak = tl.maximum(peak, tl.max(scores, 1) * (scale * LOG2_E))
+    weights = tl.exp2(scores * (scale * LOG2_E) - new_peak[:, None])
     decay = tl.exp2(peak - new_peak)
     return new_peak, total * decay + tl.sum(weights, 1), output * decay[:, None] + dot(weights, value)
 
@@ -76,7 +81,8 @@ def load_heads(
 ) -> tl.tensor:
     """Rows `heads` of a [rows, DIM] tensor, as a tile padded with zeros to WIDTH, a power of two."""
     columns = tl.arange(0, WIDTH)[None, :]
-    return tl.load(base + heads.to(tl.int64)[:, None] * DIM + columns, wanted[:, None] & (columns < DIM), other=0.0)
+    real = columns < DIM if wanted is None else wanted[:, None] & (columns < DIM)
+    return tl.load(base + heads.to(tl.int64)[:, None] * DIM + columns, real, other=0.0)
 
 
 @triton.jit

@@ -17,16 +17,16 @@ from covey.kernels.triton.common import (
     FLOOR,
     LOG2_E,
     attend,
+    dot,
     early_start,
     load_heads,
     score,
-    squash,
     store_heads,
     tile_width,
     wait_for_inputs,
 )
 
-MOST_SPANS = 64
+MOST_SPANS = 32
 
 
 def decode(
@@ -79,9 +79,13 @@ def decode(
 
 def _tuning(key: Tensor, most_keys: int) -> tuple[int, dict[str, Any]]:
     """The number of spans, and the kernel's options."""
-    tile = max(16, min(128, 2**14 // (tile_width(key.shape[2]) * key.element_size())))  # 16 KB of keys at a time
-    to_fill = 2 * devices.num_processors(key.device) // key.shape[:2].numel()
-    return max(1, min(to_fill, triton.cdiv(most_keys, tile), MOST_SPANS)), {"TILE": tile, "num_stages": 3}
+    to_fill = devices.num_processors(key.device) // key.shape[:2].numel()
+    # A program with a processor to itself takes long strides. Where they queue, more small ones fit at once.
+    tile, num_warps = (128, 4) if to_fill else (64, 2)
+    most_bytes, num_stages = (2**15, 5) if devices.is_hopper_class(key.device) else (2**14, 3)
+    tile = max(16, min(tile, most_bytes // (tile_width(key.shape[2]) * key.element_size())))
+    num_spans = max(1, min(to_fill, triton.cdiv(most_keys, tile), MOST_SPANS))
+    return num_spans, {"TILE": tile, "num_warps": num_warps, "num_stages": num_stages}
 
 
 @triton.jit
@@ -141,8 +145,8 @@ def _decode_kernel(
         rows = _slots(pages, depths, prompt_length, cached, PAGE) * 2 * KEY_HEADS + key_head
         key = load_heads(cache, rows, cached, DIM, WIDTH)
         value = load_heads(cache, rows + KEY_HEADS, cached, DIM, WIDTH)
-        scores = tl.where(cached[None, :], score(query, key, scale, SOFTCAP), -float("inf"))
-        peak, total, output = attend(scores, value, peak, total, output)
+        scores = tl.where(cached[None, :], score(dot(query, tl.trans(key)), scale, SOFTCAP), -float("inf"))
+        peak, total, output = attend(scores, scale, value, peak, total, output)
 
     # The new token goes to the cache for later steps. This step takes it from registers, so needs no barrier. It falls
     # to the last span, which has the least else to do.
@@ -153,13 +157,13 @@ def _decode_kernel(
         new_row = _slots(pages, depth, prompt_length, True, PAGE) * 2 * KEY_HEADS + key_head
         tl.store(cache + new_row * DIM + columns, new_key, columns < DIM)
         tl.store(cache + (new_row + KEY_HEADS) * DIM + columns, new_value, columns < DIM)
-        own = squash(tl.sum(query.to(tl.float32) * new_key.to(tl.float32)[None, :], 1) * scale, SOFTCAP) * LOG2_E
+        own = score(tl.sum(query.to(tl.float32) * new_key.to(tl.float32)[None, :], 1), scale, SOFTCAP) * scale * LOG2_E
         new_peak = tl.maximum(peak, own)
         decay, weight = tl.exp2(peak - new_peak), tl.exp2(own - new_peak)
         output = output * decay[:, None] + weight[:, None] * new_value.to(tl.float32)[None, :]
         peak, total = new_peak, total * decay + weight
 
-    total = tl.maximum(total, 1.0)  # only an empty span's is less, and its peak gives it no weight
+    total = tl.where(total == 0, 1.0, total)  # an empty span, whose peak gives it no weight
     store_heads(output_ptr, query_heads * num_spans + span, real, output / total[:, None], DIM, WIDTH)
     if logsumexp_ptr is not None:
         tl.store(logsumexp_ptr + query_heads * num_spans + span, peak + tl.log2(total), real)

@@ -5,7 +5,7 @@ processor has weights to read.
 """
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import triton
@@ -14,54 +14,49 @@ from torch import Tensor
 
 from covey import devices
 from covey.kernels.triton.common import dot, early_start, gate, wait_for_inputs
+from covey.kernels.triton.rows import MOST_PARTS
 
-
-class Tiling(NamedTuple):
-    rows: int
-    columns: int
-    depth: int
-    num_warps: int = 4
-    num_stages: int = 4
-    parts: int = 1  # of the sum along the depth
-
-    def options(self, inputs: Tensor) -> dict[str, Any]:
-        sizes = {"WIDTH": inputs.shape[1], "ROWS": self.rows, "COLUMNS": self.columns, "DEPTH": self.depth}
-        return {**sizes, "num_warps": self.num_warps, "num_stages": self.num_stages, **early_start(inputs.device)}
-
-
-def choose_tiling(inputs: Tensor, num_columns: int, may_split: bool = False) -> Tiling:
-    rows = 16 if len(inputs) <= 16 else 64
-    tiling = Tiling(rows, 32, 256 // inputs.element_size(), num_stages=3)
-    programs = triton.cdiv(len(inputs), rows) * triton.cdiv(num_columns, tiling.columns)
-    parts = min(devices.num_processors(inputs.device) // programs, inputs.shape[1] // 256, 8)
-    return tiling._replace(parts=max(1, parts)) if may_split else tiling
+# Of a program's tile of the output. Fewer rows are no faster, even for two tokens.
+ROWS, COLUMNS = 64, 64
 
 
 def project_three(inputs: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None]) -> list[Tensor]:
     """The last two matrices have one shape."""
     outputs = [inputs.new_empty(len(inputs), len(weight)) for weight in weights]
-    tiling = choose_tiling(inputs, sum(map(len, weights)))
-    grid = (triton.cdiv(len(inputs), tiling.rows), sum(triton.cdiv(len(w), tiling.columns) for w in weights))
-    sizes = {"FIRST_HEIGHT": len(weights[0]), "OTHER_HEIGHT": len(weights[1])}
-    _three_kernel[grid](inputs, *weights, *biases, *outputs, len(inputs), **sizes, **tiling.options(inputs))
+    leaves_half_idle = 2 * _num_tiles(inputs, sum(map(len, weights))) <= devices.num_processors(inputs.device)
+    columns = COLUMNS // 2 if leaves_half_idle else COLUMNS
+    grid = (triton.cdiv(len(inputs), ROWS), sum(triton.cdiv(len(weight), columns) for weight in weights))
+    options = {"FIRST_HEIGHT": len(weights[0]), "OTHER_HEIGHT": len(weights[1]), **_options(inputs, columns)}
+    _three_kernel[grid](inputs, *weights, *biases, *outputs, len(inputs), **options, num_stages=6)
     return outputs
 
 
 def project_gated(inputs: Tensor, gate_weight: Tensor, up_weight: Tensor) -> Tensor:
     height = len(gate_weight)
-    output, tiling = inputs.new_empty(len(inputs), height), choose_tiling(inputs, height)
-    grid = (triton.cdiv(len(inputs), tiling.rows), triton.cdiv(height, tiling.columns))
-    _gated_kernel[grid](inputs, gate_weight, up_weight, output, len(inputs), HEIGHT=height, **tiling.options(inputs))
+    output = inputs.new_empty(len(inputs), height)
+    grid = (triton.cdiv(len(inputs), ROWS), triton.cdiv(height, COLUMNS))
+    _gated_kernel[grid](inputs, gate_weight, up_weight, output, len(inputs), height, **_options(inputs), num_stages=4)
     return output
 
 
 def project_in_parts(inputs: Tensor, weight: Tensor) -> Tensor:
-    height = len(weight)
-    tiling = choose_tiling(inputs, height, may_split=True)
-    output = inputs.new_empty(tiling.parts, len(inputs), height, dtype=torch.float32)
-    grid = (triton.cdiv(len(inputs), tiling.rows), triton.cdiv(height, tiling.columns), tiling.parts)
-    _parts_kernel[grid](inputs, weight, output, len(inputs), HEIGHT=height, **tiling.options(inputs))
+    height, width = weight.shape
+    to_fill = 2 * devices.num_processors(inputs.device) // _num_tiles(inputs, height)
+    num_parts = max(1, min(to_fill, width // 256, MOST_PARTS))
+    output = inputs.new_empty(num_parts, len(inputs), height, dtype=torch.float32)
+    grid = (triton.cdiv(len(inputs), ROWS), triton.cdiv(height, COLUMNS), num_parts)
+    _parts_kernel[grid](inputs, weight, output, len(inputs), height, **_options(inputs), num_stages=6)
     return output
+
+
+def _num_tiles(inputs: Tensor, height: int) -> int:
+    return triton.cdiv(len(inputs), ROWS) * triton.cdiv(height, COLUMNS)
+
+
+def _options(inputs: Tensor, columns: int = COLUMNS) -> dict[str, Any]:
+    """With each kernel's stages, these take 96 KB of shared memory, which every card with bf16 has."""
+    sizes = {"WIDTH": inputs.shape[1], "ROWS": ROWS, "COLUMNS": columns, "DEPTH": 128 // inputs.element_size()}
+    return sizes | early_start(inputs.device)
 
 
 @triton.jit

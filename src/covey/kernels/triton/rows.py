@@ -8,9 +8,11 @@ from torch import Tensor
 from covey.kernels.triton.common import early_start, gate, wait_for_inputs
 
 GATE_BLOCK = 2048
+MOST_PARTS = 8
 
 
 def add_and_norm(stream: Tensor, parts: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+    assert len(parts) <= MOST_PARTS
     output = torch.empty_like(stream, dtype=weight.dtype)
     block = triton.next_power_of_2(len(weight))
     _norm_kernel[(len(stream),)](
@@ -22,7 +24,7 @@ def add_and_norm(stream: Tensor, parts: Tensor, weight: Tensor, epsilon: float) 
         epsilon,
         WIDTH=len(weight),
         BLOCK=block,
-        MOST_PARTS=1 if len(parts) == 1 else max(8, len(parts)),
+        PARTS=1 if len(parts) == 1 else MOST_PARTS,
         num_warps=min(16, max(1, block // 256)),
         **early_start(stream.device),
     )
@@ -67,7 +69,7 @@ def _norm_kernel(
     epsilon: tl.tensor,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
-    MOST_PARTS: tl.constexpr,
+    PARTS: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
     columns = tl.arange(0, BLOCK)
@@ -75,7 +77,7 @@ def _norm_kernel(
     wait_for_inputs(EARLY)
     weight = tl.load(weight_ptr + columns, real, other=0.0).to(tl.float32)
     total = tl.load(stream_ptr + cells, real, other=0.0)
-    for part in tl.static_range(MOST_PARTS):  # unrolled, so that the loads do not wait for each other
+    for part in tl.static_range(PARTS):  # unrolled, so that the loads do not wait for each other
         first = part * tl.num_programs(0) * WIDTH
         total += tl.load(parts_ptr + first + cells, real & (part < num_parts), other=0.0).to(tl.float32)
     tl.store(stream_ptr + cells, total, real)

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from covey.kernels.triton.common import FLOOR, load_logits, squash
+from covey.kernels.triton.common import FLOOR, LOG2_E, load_logits, squash
 from covey.kernels.vocabulary import Vocabulary
 
 
@@ -27,7 +27,7 @@ def sample(
     options = {"STRIDE": logits.stride(0), "SIZE": vocabulary.size, "SOFTCAP": vocabulary.softcap}
     bits = 16 if logits.dtype == torch.bfloat16 else 32
     _cutoff_kernel[(num_rows,)](*shared, top_k, top_p, **options, BLOCK=4 * block_size, BITS=bits, num_warps=16)
-    _weigh_kernel[num_rows, num_blocks](*shared, weights, **options, BLOCK=block_size)
+    _weigh_kernel[num_rows, num_blocks](*shared, weights, **options, BLOCK=block_size, num_warps=2)
     _race_kernel[(num_rows,)](
         *shared,
         weights,
@@ -46,14 +46,14 @@ def sample(
 
 @triton.jit
 def _scale(raw: tl.tensor, temperature: tl.tensor, SOFTCAP: tl.constexpr) -> tl.tensor:
-    scaled = squash(raw, SOFTCAP) / tl.where(temperature == 0, 1.0, temperature)
-    return tl.where(raw == -float("inf"), raw, scaled)
+    scaled = squash(raw, SOFTCAP) * (1 / tl.where(temperature == 0, 1.0, temperature))
+    return tl.where(raw == -float("inf"), raw, scaled) if SOFTCAP > 0 else scaled
 
 
 @triton.jit
 def _logsumexp(x: tl.tensor) -> tl.tensor:
     peak = tl.maximum(tl.max(x, 0), FLOOR)
-    return peak + tl.log(tl.sum(tl.exp(x - peak), 0))
+    return peak + tl.log(tl.sum(tl.exp2((x - peak) * LOG2_E), 0))
 
 
 @triton.jit
