@@ -18,8 +18,6 @@ import os
 import pickle
 import queue
 import select
-import signal
-import socket
 import subprocess
 import sys
 import threading
@@ -27,7 +25,6 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
-from multiprocessing.connection import Connection
 from typing import Any, NamedTuple, TextIO
 
 import cloudpickle
@@ -35,11 +32,11 @@ import psutil
 
 from covey.errors import UserError
 from covey.rewards.worker import Binder, Outcome, Setup, by_keyword
+from covey.run import children
 
 logger = logging.getLogger(__name__)
 
 START_UP_SECONDS = 300
-_ENTRY = "from covey.rewards.worker import main; main()"
 
 
 class _Job:
@@ -69,22 +66,18 @@ class _Call(NamedTuple):
 
 class _Process:
     def __init__(self) -> None:
-        ours, theirs = socket.socketpair()
         their_lifeline, lifeline = os.pipe()
         self._lifeline = os.fdopen(lifeline, "wb")  # never written to
-        with theirs, os.fdopen(their_lifeline):
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-c", _ENTRY, str(theirs.fileno()), str(their_lifeline)],
-                pass_fds=[theirs.fileno(), their_lifeline],
-                stdin=subprocess.DEVNULL,
+        with os.fdopen(their_lifeline):
+            self._process, self.connection = children.start(
+                "covey.rewards.worker",
+                [their_lifeline],
+                {"PYTHONUNBUFFERED": "1"},
+                pass_fds=[their_lifeline],
                 stdout=subprocess.PIPE,
-                stderr=subprocess.STDOUT,
                 text=True,
                 errors="replace",
-                env={**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, sys.path)), "PYTHONUNBUFFERED": "1"},
-                start_new_session=True,  # Ctrl-C passes it by, and killing its group takes its children too
             )
-        self.connection = Connection(ours.detach())
         self._readable, self._unread = select.poll(), b""
         self._readable.register(self.connection, select.POLLIN)
         self._relay = threading.Thread(target=_relay, args=(self._process.stdout,), name="covey-output", daemon=True)
@@ -120,9 +113,7 @@ class _Process:
         return [(index, Outcome(**fields), was_slow) for index, fields, was_slow in answers]
 
     def kill(self) -> int:
-        if self._process.returncode is None:
-            with suppress(ProcessLookupError, PermissionError):  # it has ended already
-                os.killpg(self._process.pid, signal.SIGKILL)
+        children.kill(self._process)
         self._lifeline.close()
         self._relay.join(timeout=5)  # for its last words; but a daemon that it started may hold the pipe for ever
         return self._process.wait()

@@ -21,6 +21,7 @@ from covey.recipe import Recipe
 from covey.recipe.loading import to_yaml
 from covey.run.lock import locked
 from covey.run.shelf import BEST, LATEST, Shelf
+from covey.run.trackers.file import metrics_line
 from covey.types import Attachment, Group, T
 from covey.version import __version__
 
@@ -104,11 +105,11 @@ class RunFolder:
 
     def append_metrics(self, step: int, values: Mapping[str, float]) -> None:
         with self._writing(), self._metrics_path.open("a") as file:
-            file.write(_metrics_line(step, values))
+            file.write(metrics_line(step, values))
 
     def rewrite_metrics(self, history: History) -> None:
         with self._writing():
-            _replace(self._metrics_path, "".join(itertools.starmap(_metrics_line, history.items())))
+            _replace(self._metrics_path, "".join(itertools.starmap(metrics_line, history.items())))
 
     def dump(self, folder: Path, step: int, groups: Sequence[Group[T]]) -> dict[T, Path]:
         """One line for each response, in the order drawn. Returns where the outputs that are files went."""
@@ -224,11 +225,6 @@ def _json_line(values: Mapping[str, Any]) -> bytes:
     except pydantic_core.PydanticSerializationError:
         # A reward function may return half of a surrogate pair, which has no UTF-8 form but has a JSON escape.
         return json.dumps(values, separators=(",", ":"), default=str).encode() + b"\n"
-
-
-def _metrics_line(step: int, values: Mapping[str, float]) -> str:
-    data = {name: value if math.isfinite(value) else None for name, value in values.items()}  # JSON has no NaN
-    return json.dumps({"step": step, "data": data}) + "\n"
 
 
 def _read_metrics(path: Path) -> Iterable[tuple[int, dict[str, float]]]:

@@ -23,7 +23,7 @@ class Tracker:
         self._file = path.open("wb")
         # The last line, and where it starts: it is written again if its step gains metrics.
         self._step: int | None = None
-        self._data: dict[str, float | None] = {}
+        self._data: dict[str, float] = {}
         self._offset = 0
         for step, values in run.history.items():
             self.log(step, values)
@@ -34,9 +34,9 @@ class Tracker:
             self._file.truncate()
         else:
             self._step, self._data, self._offset = step, {}, self._file.tell()
-        self._data |= {name: _finite(value) for name, value in values.items()}
+        self._data |= values
         samples = {"samples": self._samples[step]} if step in self._samples else {}
-        self._file.write(json.dumps({"step": step, "data": self._data, **samples}).encode() + b"\n")
+        self._file.write(metrics_line(step, self._data, **samples).encode())
         self._file.flush()
 
     def show(self, step: int, samples: Sequence[Sample]) -> None:
@@ -48,6 +48,11 @@ class Tracker:
 
     def close(self, succeeded: bool) -> None:
         self._file.close()
+
+
+def metrics_line(step: int, values: Mapping[str, float], **more: Any) -> str:
+    """The run folder's metrics.jsonl has the same lines."""
+    return json.dumps({"step": step, "data": {name: _finite(value) for name, value in values.items()}, **more}) + "\n"
 
 
 def _earlier_samples(path: Path, run: Run) -> dict[int, Any]:
@@ -62,4 +67,4 @@ def _earlier_samples(path: Path, run: Run) -> dict[int, Any]:
 
 
 def _finite(value: float) -> float | None:
-    return value if math.isfinite(value) else None
+    return value if math.isfinite(value) else None  # JSON has no NaN

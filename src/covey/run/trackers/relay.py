@@ -5,18 +5,13 @@ the reply. The run waits for that thread only when it ends, and then not for lon
 """
 
 import logging
-import os
 import queue
 import signal
-import socket
-import subprocess
-import sys
 import threading
 import time
-from contextlib import suppress
-from multiprocessing.connection import Connection
 from typing import Any, Literal
 
+from covey.run import children
 from covey.run.trackers.client import Run
 from covey.run.trackers.worker import Reply
 
@@ -24,7 +19,6 @@ logger = logging.getLogger(__name__)
 
 MAX_BACKLOG = 10_000
 STALL_SECONDS = 300  # a little longer than MLflow goes on retrying a request
-_ENTRY = "from covey.run.trackers.worker import main; main()"
 # Without these, the clients go online even when they log to disk.
 _NO_TELEMETRY = {
     "WANDB_ERROR_REPORTING": "false",
@@ -39,18 +33,10 @@ class Relay:
         self._calls: queue.SimpleQueue[tuple[str, tuple[Any, ...]]] = queue.SimpleQueue()
         self._first_problem = threading.Lock()  # taken once and kept, by whichever thread has one to report
         run.folder.mkdir(parents=True, exist_ok=True)
-        ours, theirs = socket.socketpair()
-        with ours, theirs, self._output_path.open("ab") as output:
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-u", "-c", _ENTRY, name, str(theirs.fileno()), str(STALL_SECONDS)],
-                pass_fds=[theirs.fileno()],
-                stdin=subprocess.DEVNULL,
-                stdout=output,
-                stderr=output,
-                env={**os.environ, **_NO_TELEMETRY, "PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
-                start_new_session=True,  # Ctrl-C passes it by, and it has no terminal to ask for a key on
+        with self._output_path.open("ab") as output:
+            self._process, self._connection = children.start(
+                "covey.run.trackers.worker", [name, STALL_SECONDS], _NO_TELEMETRY, stdout=output
             )
-            self._connection = Connection(ours.detach())
         self._thread = threading.Thread(target=self._serve, args=(run,), name=f"covey-{name}", daemon=True)
         self._thread.start()
 
@@ -68,9 +54,7 @@ class Relay:
             self._report("did not finish in time, and may have missed some steps")
 
     def kill(self) -> None:
-        if self._process.returncode is None:
-            with suppress(ProcessLookupError, PermissionError):  # it has just ended
-                os.killpg(self._process.pid, signal.SIGKILL)
+        children.kill(self._process)
         self._thread.join(timeout=1)  # a process that waits on a dead file server may outlast even that signal
 
     def _serve(self, run: Run) -> None:

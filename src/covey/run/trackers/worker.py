@@ -21,7 +21,7 @@ class Reply(NamedTuple):
 
 
 def main() -> None:
-    name, connection, stall_seconds = sys.argv[1], Connection(int(sys.argv[2])), int(sys.argv[3])
+    connection, name, stall_seconds = Connection(int(sys.argv[1])), sys.argv[2], int(sys.argv[3])
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a scheduler sends it to the whole job, whose last step is to come
     run = connection.recv()
     signal.alarm(stall_seconds)
