@@ -21,7 +21,7 @@ from image_arithmetic import image_operations
 from image_workload import JUDGE_TOKENS, SHAPES, TEXT_LENGTHS, Shape
 from watching import Step, covey_command, timed_steps
 
-PHASES = ("gen", "reward", "adv", "old_log_prob", "update_actor")
+PHASES = ("gen", "reward", "release", "adv", "record", "old_log_prob", "update_actor")
 PROFILE = "run.profile_step="
 REWARD = {"ocr": {"function": "ocr_judge", "options": {"max_tokens": JUDGE_TOKENS}}, "size": {"function": "jpeg"}}
 

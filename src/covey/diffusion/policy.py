@@ -15,7 +15,7 @@ from covey.diffusion.memory import Passes
 from covey.diffusion.meter import Meter
 from covey.diffusion.samples import DiffusionGroup, DiffusionGroups
 from covey.diffusion.saving import ModelFiles
-from covey.stats import Metrics, Reduction, Stat, merge, summed
+from covey.stats import Metrics, Reduction, Stat, in_phase, merge, summed
 from covey.training.optimizer import Optimizer
 from covey.types import Column, State, Weights
 
@@ -93,13 +93,14 @@ class Policy:
         lr = self._schedule(step)
         metrics = [{"actor/lr": Stat(lr)}]
         started, counted = time.perf_counter(), self._meter.total
-        for descent in self.objective.descents(minibatches, step):
-            found = self._within_memory(descent)
-            # A pass that was skipped stands for a gradient of 0, on which AdamW still takes its step.
-            norm = self.optimizer.step(lr, every_parameter=True)
-            metrics.append({"actor/skipped_updates": summed(int(norm is None))})
-            metrics.append({} if norm is None else found | {"actor/grad_norm": Stat(norm)})
-        merged = merge([*metrics, self.objective.after_updates(step)])
+        with in_phase("update_actor"):
+            for descent in self.objective.descents(minibatches, step):
+                found = self._within_memory(descent)
+                # A pass that was skipped stands for a gradient of 0, on which AdamW still takes its step.
+                norm = self.optimizer.step(lr, every_parameter=True)
+                metrics.append({"actor/skipped_updates": summed(int(norm is None))})
+                metrics.append({} if norm is None else found | {"actor/grad_norm": Stat(norm)})
+            merged = merge([*metrics, self.objective.after_updates(step)])
         self._version = step
         # An objective's old pass runs between its updates, and is a phase of its own.
         seconds = time.perf_counter() - started - merged.get("timing_s/old_log_prob", summed(0)).value
