@@ -145,4 +145,4 @@ def test_a_diffusion_step_can_be_traced(tmp_path):
     run = covey.train(tiny_pipelines.make_recipe(tmp_path), ["train.steps=1", "run.profile_step=1"])
     table = (run / "profile" / "1.txt").read_text()
     assert "aten::" in section(table, "gen")
-    assert "Backward" in section(table, "update")
+    assert "Backward" in section(table, "update_actor")

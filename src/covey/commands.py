@@ -38,7 +38,7 @@ _PHASES = {
     "old_log_prob": "the pass for old log-probabilities",
     "adv": "computing advantages",
     "update_critic": "the critic's update",
-    "update": "the policy's update",
+    "update_actor": "the policy's update",
     "update_weights": "handing the weights to the sampler",
     "testing": "validation",
     "save_checkpoint": "saving",

@@ -28,8 +28,7 @@ def train(
             if roles.critic:
                 metrics.append(roles.critic.update(plan.cut(groups, step, for_critic=True), step))
             if plan.updates_policy(step):
-                with in_phase("update"):  # the policy times it, apart from its old pass
-                    metrics.append(roles.policy.update(plan.cut(groups, step), step))
+                metrics.append(roles.policy.update(plan.cut(groups, step), step))
         with timed("update_weights", metrics):
             roles.sampler.load(roles.policy.weights())
 
