@@ -250,7 +250,7 @@ def test_the_scheduler_finishes_everything_and_never_lends_a_page_twice(
         launched = []
         while entries := scheduler.admit():
             launched += [(entry, len(entry.prefix.tokens), 1) for entry in entries]
-        entries, depths, steps = scheduler.advance(burst)
+        entries, depths, steps, _ = scheduler.advance(burst)
         for entry, depth in zip(entries, depths, strict=True):
             launched.append((entry, depth + 1, steps))
             written = min(depth + steps, entry.limit - 1) - len(entry.prefix.tokens)

@@ -4,6 +4,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -45,9 +46,9 @@ class TextSampler:
             as_sample(prompt, response, self._tokenizer.decode_response(response.tokens)) for response in responses
         ]
         columns = {
-            Column.MASK: _pad([sample.response_mask for sample in samples], torch.bool),
-            Column.VERSION: _pad([response.versions for response in responses], torch.int32),
-            Column.SAMPLER_LOGPROB: _pad([response.logprobs for response in responses], torch.float32),
+            Column.MASK: _pad([sample.response_mask.numpy() for sample in samples], np.bool_),
+            Column.VERSION: _pad([response.versions for response in responses], np.int32),
+            Column.SAMPLER_LOGPROB: _pad([response.logprobs for response in responses], np.float32),
         }
         return Group(draw, samples, columns, num_aborted=draw.n - len(samples))
 
@@ -60,12 +61,14 @@ class TextSampler:
 
 def as_sample(prompt: Prompt, response: Response, text: str = "") -> TextSample:
     assert response.ending is not None
-    mask = torch.ones(len(response.tokens), dtype=torch.bool)
-    return TextSample(prompt, torch.tensor(response.tokens), mask, torch.arange(len(response)), text, response.ending)
+    # Through NumPy, which reads a list several times faster. This runs on the thread that keeps the device fed.
+    arrays = np.array(response.tokens, np.int64), np.ones(len(response.tokens), np.bool_), np.arange(len(response))
+    ids, mask, positions = map(torch.from_numpy, arrays)
+    return TextSample(prompt, ids, mask, positions, text, response.ending)
 
 
-def _pad(rows: Sequence[Sequence[Any] | Tensor], dtype: torch.dtype) -> Tensor:
-    padded = torch.zeros(len(rows), max(map(len, rows), default=0), dtype=dtype)
+def _pad(rows: Sequence[Sequence[Any] | np.ndarray], dtype: type[np.generic]) -> Tensor:
+    padded = np.zeros((len(rows), max(map(len, rows), default=0)), dtype)
     for target, row in zip(padded, rows, strict=True):
-        target[: len(row)] = torch.as_tensor(row, dtype=dtype)
-    return padded
+        target[: len(row)] = row
+    return torch.from_numpy(padded)

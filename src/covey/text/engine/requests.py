@@ -24,7 +24,7 @@ class Request:
     top_p: float = 1.0
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Response:
     """Grows until it has an ending. Giving it one from outside is how it is cancelled."""
 
@@ -47,20 +47,22 @@ class Response:
         """Take tokens up to its ending. Any after that were drawn only because the host had not looked yet."""
         if self.ending:
             return
-        count, end_tokens = min(len(tokens), self.remaining), self.request.end_tokens
-        if not end_tokens.isdisjoint(tokens[:count]):
-            count = 1 + next(index for index, token in enumerate(tokens) if token in end_tokens)
-            self.ending = Ending.END_TOKEN
-        elif count == self.remaining:
-            self.ending = Ending.LENGTH
-        if not math.isfinite(sum(logprobs[:count])):
+        request = self.request
+        if len(self.tokens) + len(tokens) >= request.max_tokens:
+            tokens, self.ending = tokens[: self.remaining], Ending.LENGTH
+        if not request.end_tokens.isdisjoint(tokens):
+            count = 1 + next(index for index, token in enumerate(tokens) if token in request.end_tokens)
+            tokens, self.ending = tokens[:count], Ending.END_TOKEN
+        if self.ending:
+            logprobs = logprobs[: len(tokens)]
+        if not math.isfinite(sum(logprobs)):
             raise RunError(
                 f"The model gave logits that are not finite, after {version} steps of training. "
                 + ("Try a lower optimizer.lr." if version else "Check its weights, or try system.dtype=float32.")
             )
-        self.tokens += tokens[:count]
-        self.logprobs += logprobs[:count]
-        self.versions += [version] * count
+        self.tokens += tokens
+        self.logprobs += logprobs
+        self.versions += [version] * len(tokens)
 
 
 def controls_of(responses: Sequence[Response]) -> Controls:

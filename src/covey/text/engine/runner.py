@@ -53,7 +53,6 @@ class _Seats:
     def __init__(self, count: int, max_pages: int) -> None:
         self.padding = count
         self.pages = np.full((count + 1, max_pages), SCRATCH_PAGE, dtype=np.int32)
-        self._num_pages = [0] * count  # of each row, that are up to date
         integers = {name: np.zeros(count + 1, np.int64) for name in ("last_depths", "prefix_lengths", "key", "top_k")}
         self.constants = integers | {name: np.ones(count + 1, np.float32) for name in ("temperature", "top_p")}
 
@@ -63,15 +62,6 @@ class _Seats:
         self.constants["prefix_lengths"][seats] = [len(entry.prefix.tokens) for entry in entries]
         for name, values in controls._asdict().items():
             self.constants[name][seats] = values.numpy()
-        for seat in seats:
-            self._num_pages[seat] = 0
-
-    def note_pages(self, entries: Sequence[Running]) -> None:
-        for entry in entries:
-            known, pages = self._num_pages[entry.seat], entry.pages
-            if known < len(pages):
-                self.pages[entry.seat, known : len(pages)] = pages[known:]
-                self._num_pages[entry.seat] = len(pages)
 
 
 class Runner:
@@ -134,7 +124,8 @@ class Runner:
     def decode(self, burst: Burst) -> Drawn:
         count = len(burst.entries)
         size = self._sizes[bisect_left(self._sizes, count)] if self._graphs else count
-        self._seats.note_pages(burst.entries)
+        for entry in burst.grown:
+            self._seats.pages[entry.seat, : len(entry.pages)] = entry.pages
         seats = np.array([entry.seat for entry in burst.entries] + [self._seats.padding] * (size - count))
         depths = np.array(burst.depths + [0] * (size - count))
         rows = self._describe(seats, depths, least_pages(int(depths.max()) + burst.num_steps))

@@ -16,6 +16,7 @@ from covey.kernels.decode_attention import PAGE_SIZE
 from covey.text.engine.requests import Response
 
 SCRATCH_PAGE = 0  # takes the writes of the rows that pad a batch
+SPARE_PAGES = 4
 
 
 def pages_for(num_tokens: int) -> int:
@@ -36,14 +37,15 @@ class Prefix:
     readers: list[Response]
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Running:
     response: Response
     prefix: Prefix
     pages: list[int]  # the prefix's, then its own
     seat: int  # its row in the runner's tables
-    length: int  # with the prompt, once all that has been asked of the device is done
-    limit: int  # the length at which it is cut off
+    limit: int  # the length, with the prompt, at which it is cut off
+    length: int  # once all that has been asked of the device is done, were it not for the limit
+    room: int  # the length that its pages allow; the latest token is never in the cache yet, so needs none
     interrupted: bool = False  # if so, the tokens that were on their way are dropped, and drawn again later
 
 
@@ -51,6 +53,7 @@ class Burst(NamedTuple):
     entries: list[Running]
     depths: list[int]  # of each one's latest token, which is the first step's input
     num_steps: int
+    grown: list[Running]  # those of the entries that have new pages, as each does in its first burst
 
 
 class Scheduler:
@@ -83,35 +86,24 @@ class Scheduler:
             tokens = members[0].request.prompt_ids + members[0].tokens
             prefix = Prefix(tokens, self._take(pages_for(length)), members[:room])
             for response in prefix.readers:
-                limit = length + response.remaining
-                admitted.append(
-                    Running(response, prefix, list(prefix.pages), self._free_seats.pop(), length + 1, limit)
-                )
+                seat, limit = self._free_seats.pop(), length + response.remaining
+                admitted.append(Running(response, prefix, list(prefix.pages), seat, limit, length + 1, length + 1))
                 self.running.append(admitted[-1])
             num_tokens += length
         return admitted
 
     def advance(self, most_steps: int) -> Burst:
         """Give each running response the pages for so many more steps, and count those steps as taken."""
-        entries, depths, num_steps = [], [], 0
+        grown = []
         for entry in self.running:  # which may lose its youngest as we go
-            steps = min(most_steps, entry.limit - entry.length)
-            if not steps:
-                continue
-            # Its latest token is not in the cache yet, and its last never will be.
-            own_tokens = entry.length - 1 + steps - len(entry.prefix.tokens)
-            needed = len(entry.prefix.pages) + pages_for(own_tokens) - len(entry.pages)
-            while needed > len(self.free_pages) and not entry.interrupted:
-                self._interrupt(self.running.pop())
-            if entry.interrupted:
-                break
-            if needed > 0:
-                entry.pages += self._take(needed)
-            entries.append(entry)
-            depths.append(entry.length - 1)
-            entry.length += steps
-            num_steps = max(num_steps, steps)
-        return Burst(entries, depths, num_steps)
+            if entry.length + most_steps > entry.room < entry.limit and self._grow(entry, most_steps):
+                grown.append(entry)
+        entries = [entry for entry in self.running if entry.length < entry.limit]
+        depths = [entry.length - 1 for entry in entries]
+        num_steps = min(most_steps, max([entry.limit - entry.length for entry in entries], default=0))
+        for entry in entries:
+            entry.length += num_steps
+        return Burst(entries, depths, num_steps, grown)
 
     def retire(self) -> list[Response]:
         """Free the pages of the responses that have ended, and return them."""
@@ -121,6 +113,19 @@ class Scheduler:
         for entry in ended:
             self._free(entry)
         return [entry.response for entry in ended]
+
+    def _grow(self, entry: Running, num_steps: int) -> bool:
+        """False if it had to give way itself."""
+        # While pages are plentiful, it takes several at once. Visits here are most of what a burst costs the host.
+        ahead = SPARE_PAGES * PAGE_SIZE if len(self.free_pages) > 2 * SPARE_PAGES * len(self.running) else 0
+        needed = pages_for(min(entry.length + max(num_steps, ahead), entry.limit) - entry.room)
+        while needed > len(self.free_pages):
+            self._interrupt(self.running.pop())
+            if entry.interrupted:
+                return False
+        entry.pages += self._take(needed)
+        entry.room += needed * PAGE_SIZE
+        return True
 
     def _take(self, count: int) -> list[int]:
         return [self.free_pages.pop() for _ in range(count)]
