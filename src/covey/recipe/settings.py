@@ -405,7 +405,7 @@ class SystemSettings(Section):
     micro_batch_images: PositiveInt | None = None
     """Images in each pass of a diffusion trainer. By default, enough to keep the device busy."""
     sampler_images: PositiveInt | None = None
-    """Images denoised at once. By default the same, which saves the trainer its pass for old log-probabilities."""
+    """Images denoised at once. By default, trained steps take the trainer's size, which saves it an old pass."""
     attention: str = "native"
     """For diffusion: a Diffusers attention backend. If it fails a trial at start-up, torch's own is used."""
 
