@@ -1,7 +1,6 @@
 """Timing a trainer from outside, from one step's log line to the next."""
 
 import os
-import statistics
 import subprocess
 import sys
 import threading
@@ -75,8 +74,3 @@ def timed_steps(
         memory.done.set()
     if process.returncode:
         print(f"The trainer ended with status {process.returncode}.")
-
-
-def median(steps: list[Step], name: str) -> float:
-    """Without the first step, which warms up."""
-    return statistics.median(step[name] for step in steps[1:])

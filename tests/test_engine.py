@@ -14,6 +14,7 @@ from covey.kernels.decode_attention import PAGE_SIZE
 from covey.recipe.settings import LoraSettings
 from covey.text import fused
 from covey.text.attention import use_our_attention
+from covey.text.engine import transcripts
 from covey.text.engine.engine import Engine
 from covey.text.engine.paged import Capacity, PagedGenerator
 from covey.text.engine.plain import Batching, PlainGenerator
@@ -201,6 +202,22 @@ def test_the_plain_generator_halves_a_batch_that_outgrows_the_memory():
     assert tokens(run(engine, requests())) == tokens(expected)
 
 
+@pytest.mark.parametrize("build", [paged, ahead])
+def test_a_response_longer_than_its_seat_holds_comes_whole(build, monkeypatch):
+    model = tiny.make_model()
+    expected = tokens(run(plain(model), requests()))
+    monkeypatch.setattr(transcripts, "WIDTH", 7)
+    responses = run(build(model), requests())
+    assert tokens(responses) == expected
+    assert_logprobs_are_the_librarys(model, responses)
+
+
+def test_requests_with_different_end_tokens_run_together():
+    model = tiny.make_model()
+    mixed = [Request(PROMPTS[1], [1, 2, 3], 30, frozenset(ends)) for ends in (range(8, 20), (), range(50, 60))]
+    assert tokens(run(ahead(model), mixed)) == tokens(run(plain(model), mixed))
+
+
 def watch_fills(engine):
     filled, fill = [], engine.generator.runner.fill
 
@@ -245,12 +262,13 @@ def test_the_scheduler_finishes_everything_and_never_lends_a_page_twice(
         everyone.append([Response(request, key=length) for length in lengths])  # its key says when it will end
         scheduler.add(everyone[-1])
 
-    unread = []
+    unread, dropped = [], set()
     while not all(response.ending for response in itertools.chain(*everyone)):
         launched = []
         while entries := scheduler.admit():
             launched += [(entry, len(entry.prefix.tokens), 1) for entry in entries]
-        entries, depths, steps, _ = scheduler.advance(burst)
+        entries, depths, steps, _, interrupted = scheduler.advance(burst)
+        dropped.update(interrupted)
         for entry, depth in zip(entries, depths, strict=True):
             launched.append((entry, depth + 1, steps))
             written = min(depth + steps, entry.limit - 1) - len(entry.prefix.tokens)
@@ -264,7 +282,7 @@ def test_the_scheduler_finishes_everything_and_never_lends_a_page_twice(
             launched, unread = unread, launched
         for entry, first, steps in launched:
             response = entry.response
-            if not (entry.interrupted or response.ending):
+            if not (entry in dropped or response.ending):
                 assert first == len(response)
                 drawn = [int(len(response.tokens) + step + 1 != response.key) for step in range(steps)]
                 response.extend(drawn, [0.0] * steps, version=0)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from covey import devices
+from covey.algorithms.masked import picked
 from covey.algorithms.objectives import Loss, PolicyLoss
 from covey.protocols import Annotator
 from covey.stats import Metrics, Reduction, Stat, merge, prefixed, timed
@@ -155,7 +156,8 @@ def starting_metrics(groups: TextGroups) -> Metrics:
         return {}
     mask = chosen(groups)
     trainer, sampler, entropy = (
-        stack(groups, name)[mask].double() for name in (Column.OLD_LOGPROB, Column.SAMPLER_LOGPROB, Column.ENTROPY)
+        picked(stack(groups, name), mask).double()
+        for name in (Column.OLD_LOGPROB, Column.SAMPLER_LOGPROB, Column.ENTROPY)
     )
     log_ratio, gap, count = trainer - sampler, (trainer.exp() - sampler.exp()).abs(), len(trainer)
     return {

@@ -1,7 +1,6 @@
 """Loaded models -> the roles that the loop calls."""
 
 import logging
-from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
@@ -11,12 +10,11 @@ from covey import devices
 from covey.algorithms.annotators import Correction, KlPenalty
 from covey.algorithms.losses import POLICY_LOSSES
 from covey.algorithms.objectives import ValueLoss, old_policy_column
-from covey.algorithms.schedules import learning_rate
+from covey.algorithms.schedules import schedule
 from covey.assemble.text.generation import build_generator
 from covey.assemble.text.loading import Loaded, load_critic, load_policy
 from covey.assemble.text.preparation import Preparation
 from covey.protocols import Annotator, Roles, Scorer, Stateful
-from covey.recipe.settings import OptimizerSettings
 from covey.rewards.length import LengthPenalized, overlong_penalty
 from covey.text import models, parity
 from covey.text.critic import Critic
@@ -64,7 +62,7 @@ def build_roles(preparation: Preparation) -> Roles[TextSample]:
     policy = Policy(
         MicroBatched(trainer, plan),
         actor.optimizer,
-        _schedule(preparation, recipe.optimizer, steps_waited=recipe.critic.warmup_steps),
+        schedule(recipe.optimizer, preparation.plan.scheduled_steps, steps_waited=recipe.critic.warmup_steps),
         preparation.loss,
         actor.files,
         before_updates if corrects else None,
@@ -84,8 +82,8 @@ def build_roles(preparation: Preparation) -> Roles[TextSample]:
     if valuer:
         wrapped = PaddedValues(valuer.model) if valuer.plain else PackedValues(valuer.model)
         model = MicroBatched(wrapped, _plan_passes(preparation, valuer, "The critic's micro-batches"))
-        schedule = _schedule(preparation, recipe.critic_optimizer)
-        critic = Critic(model, valuer.optimizer, schedule, ValueLoss(recipe), valuer.files)
+        rates = schedule(recipe.critic_optimizer, preparation.plan.scheduled_steps)
+        critic = Critic(model, valuer.optimizer, rates, ValueLoss(recipe), valuer.files)
         annotators.append(("values", critic))
     if recipe.kl_penalty.coef:
         stateful["kl_penalty"] = penalty = KlPenalty(recipe.kl_penalty, old_policy_column(recipe))
@@ -121,11 +119,6 @@ def _scorer(preparation: Preparation) -> Scorer[TextSample]:
         overlong_penalty, limit=limit, num_tokens=settings.overlong_tokens, at_limit=settings.overlong_penalty
     )
     return LengthPenalized(preparation.scorer, lambda sample: penalty(len(sample.response_ids)))
-
-
-def _schedule(preparation: Preparation, settings: OptimizerSettings, steps_waited: int = 0) -> Callable[[int], float]:
-    num_steps = preparation.plan.scheduled_steps
-    return lambda step: learning_rate(settings, step - 1 - steps_waited, num_steps)
 
 
 def _plan_passes(preparation: Preparation, loaded: Loaded, label: str) -> memory.MemoryPlan:

@@ -39,9 +39,9 @@ def forward(
     num_rows = num_tokens * query.shape[1] // num_key_heads
     output = torch.empty_like(query)
     logsumexp = query.new_empty((query.shape[1], num_tokens), dtype=torch.float32)  # laid out as [key heads, rows]
-    options, tiles = _options(query, key, window, softcap), _tiles(query, "forward")
-    grid = (triton.cdiv(num_rows, tiles["TILE"]), num_key_heads)
-    _forward_kernel[grid](query, key, value, table, output, logsumexp, num_tokens, scale, **options, **tiles)
+    options = _options(query, key, window, softcap)
+    grid = (triton.cdiv(num_rows, options["TILE"]), num_key_heads)
+    _forward_kernel[grid](query, key, value, table, output, logsumexp, num_tokens, scale, **options)
     return output, logsumexp
 
 
@@ -64,30 +64,30 @@ def backward(
     shared = (query, key, value, table, grad_output, notes, notes.shape[2])
     options = _options(query, key, window, softcap)
 
-    grad_query, tiles = torch.empty_like(query), _tiles(query, "queries")
-    grid = (triton.cdiv(num_rows, tiles["TILE"]), num_key_heads)
-    _query_grad_kernel[grid](*shared, logsumexp, output, grad_query, num_tokens, scale, **options, **tiles)
+    grad_query = torch.empty_like(query)
+    grid = (triton.cdiv(num_rows, options["TILE"]), num_key_heads)
+    _query_grad_kernel[grid](*shared, logsumexp, output, grad_query, num_tokens, scale, **options)
 
-    (grad_key, grad_value), tiles = key.new_empty(2, KEY_GRAD_PARTS, *key.shape), _tiles(query, "keys")
-    num_programs = triton.cdiv(num_tokens, tiles["TILE"]) * num_key_heads * KEY_GRAD_PARTS
-    _key_grad_kernel[(num_programs,)](
-        *shared, grad_key, grad_value, num_tokens, scale, **options, **tiles, PARTS=KEY_GRAD_PARTS
-    )
+    grad_key, grad_value = key.new_empty(2, KEY_GRAD_PARTS, *key.shape)
+    num_programs = triton.cdiv(num_tokens, options["TILE"]) * num_key_heads * KEY_GRAD_PARTS
+    _key_grad_kernel[(num_programs,)](*shared, grad_key, grad_value, num_tokens, scale, **options, PARTS=KEY_GRAD_PARTS)
     return grad_query, grad_key.sum(0), grad_value.sum(0)
 
 
 def _options(query: Tensor, key: Tensor, window: int, softcap: float) -> dict[str, Any]:
     _, num_key_heads, dim = key.shape
-    sizes = {"SHARING": query.shape[1] // num_key_heads, "KEY_HEADS": num_key_heads, "DIM": dim}
-    return {**sizes, "WIDTH": tile_width(dim), "WINDOW": window, "SOFTCAP": softcap}
-
-
-def _tiles(query: Tensor, kernel: str) -> dict[str, Any]:
-    """A program owns TILE rows or keys, and walks over those on the other side STEP at a time."""
-    row_bytes = tile_width(query.shape[2]) * query.element_size()
-    # Sized for 100 KB of shared memory, the least that a card with bf16 has.
-    side = 64 if row_bytes <= 256 and query.element_size() == 2 else 32 if row_bytes <= 512 else 16
-    return {"TILE": side, "STEP": side, "num_stages": 3 if row_bytes <= 128 else 2}
+    row_bytes = tile_width(dim) * query.element_size()
+    return {
+        "SHARING": query.shape[1] // num_key_heads,
+        "KEY_HEADS": num_key_heads,
+        "DIM": dim,
+        "WIDTH": tile_width(dim),
+        "WINDOW": window,
+        "SOFTCAP": softcap,
+        # Sized for 100 KB of shared memory, the least that a card with bf16 has. Larger tiles gain little on an H200.
+        "TILE": 64 if row_bytes <= 256 and query.element_size() == 2 else 32 if row_bytes <= 512 else 16,
+        "num_stages": 3 if row_bytes <= 128 else 2,
+    }
 
 
 @triton.jit
@@ -118,11 +118,10 @@ def _key_runs(
     SHARING: tl.constexpr,
     WINDOW: tl.constexpr,
     TILE: tl.constexpr,
-    STEP: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
     """For this program's tile of queries: the bounds of the first run of keys, and the start of the second.
 
-    Then, with the runs laid end to end: how many keys, in whole steps, all the queries see; and how many there are.
+    Then, with the runs laid end to end: how many keys, in whole tiles, all the queries see; and how many there are.
     """
     first_row = tl.program_id(0) * TILE
     first, last = first_row // SHARING, tl.minimum((first_row + TILE - 1) // SHARING, num_tokens - 1)
@@ -136,15 +135,15 @@ def _key_runs(
         num_clear = tl.where(last_prompt_end == prompt_end, prompt_end - prompt_start, 0)
         num_clear += tl.where(last_own_start == own_start, first + 1 - own_start, 0)
     num_keys = prompt_end - prompt_start + last + 1 - own_start
-    return prompt_start, prompt_end, own_start, num_clear // STEP * STEP, num_keys
+    return prompt_start, prompt_end, own_start, num_clear // TILE * TILE, num_keys
 
 
 @triton.jit
 def _keys_of_runs(
-    start: tl.tensor, prompt_start: tl.tensor, prompt_end: tl.tensor, own_start: tl.tensor, STEP: tl.constexpr
+    start: tl.tensor, prompt_start: tl.tensor, prompt_end: tl.tensor, own_start: tl.tensor, TILE: tl.constexpr
 ) -> tl.tensor:
-    """STEP keys from the two runs, laid end to end."""
-    keys = prompt_start + start + tl.arange(0, STEP)
+    """TILE keys from the two runs, laid end to end."""
+    keys = prompt_start + start + tl.arange(0, TILE)
     return tl.where(keys < prompt_end, keys, keys - prompt_end + own_start)
 
 
@@ -190,11 +189,10 @@ def _forward_kernel(
     WINDOW: tl.constexpr,
     SOFTCAP: tl.constexpr,
     TILE: tl.constexpr,
-    STEP: tl.constexpr,
 ) -> None:
     rows, key_head = tl.program_id(0) * TILE + tl.arange(0, TILE), tl.program_id(1)
     heads, real = _query_heads(rows, key_head, num_tokens, SHARING, KEY_HEADS), rows < num_tokens * SHARING
-    prompt_start, prompt_end, own_start, num_clear, num_keys = _key_runs(table, num_tokens, SHARING, WINDOW, TILE, STEP)
+    prompt_start, prompt_end, own_start, num_clear, num_keys = _key_runs(table, num_tokens, SHARING, WINDOW, TILE)
     views = _views(table, rows // SHARING, num_tokens, WINDOW)
     query = load_heads(query_ptr, heads, None, DIM, WIDTH)
 
@@ -204,8 +202,8 @@ def _forward_kernel(
     # The masked steps are few. If both loops were pipelined, the assembler would run every product in series.
     for MASKED in tl.static_range(2):
         lower, upper = num_clear if MASKED else 0, num_keys if MASKED else num_clear
-        for start in tl.range(lower, upper, STEP, num_stages=1 if MASKED else None):
-            keys = _keys_of_runs(start, prompt_start, prompt_end, own_start, STEP)
+        for start in tl.range(lower, upper, TILE, num_stages=1 if MASKED else None):
+            keys = _keys_of_runs(start, prompt_start, prompt_end, own_start, TILE)
             key = load_heads(key_ptr, _key_heads(keys, key_head, num_tokens, KEY_HEADS), None, DIM, WIDTH)
             value = load_heads(value_ptr, _key_heads(keys, key_head, num_tokens, KEY_HEADS), None, DIM, WIDTH)
             scores = score(dot(query, tl.trans(key)), scale, SOFTCAP)
@@ -239,11 +237,10 @@ def _query_grad_kernel(
     WINDOW: tl.constexpr,
     SOFTCAP: tl.constexpr,
     TILE: tl.constexpr,
-    STEP: tl.constexpr,
 ) -> None:
     rows, key_head = tl.program_id(0) * TILE + tl.arange(0, TILE), tl.program_id(1)
     heads, real = _query_heads(rows, key_head, num_tokens, SHARING, KEY_HEADS), rows < num_tokens * SHARING
-    prompt_start, prompt_end, own_start, num_clear, num_keys = _key_runs(table, num_tokens, SHARING, WINDOW, TILE, STEP)
+    prompt_start, prompt_end, own_start, num_clear, num_keys = _key_runs(table, num_tokens, SHARING, WINDOW, TILE)
     views = _views(table, rows // SHARING, num_tokens, WINDOW)
     query = load_heads(query_ptr, heads, None, DIM, WIDTH)
     grad_output = load_heads(grad_output_ptr, heads, None, DIM, WIDTH)
@@ -255,8 +252,8 @@ def _query_grad_kernel(
     grad_query = tl.zeros([TILE, WIDTH], tl.float32)
     for MASKED in tl.static_range(2):
         lower, upper = num_clear if MASKED else 0, num_keys if MASKED else num_clear
-        for start in tl.range(lower, upper, STEP, num_stages=1 if MASKED else None):
-            keys = _keys_of_runs(start, prompt_start, prompt_end, own_start, STEP)
+        for start in tl.range(lower, upper, TILE, num_stages=1 if MASKED else None):
+            keys = _keys_of_runs(start, prompt_start, prompt_end, own_start, TILE)
             key = load_heads(key_ptr, _key_heads(keys, key_head, num_tokens, KEY_HEADS), None, DIM, WIDTH)
             value = load_heads(value_ptr, _key_heads(keys, key_head, num_tokens, KEY_HEADS), None, DIM, WIDTH)
             scores = score(dot(query, tl.trans(key)), scale, SOFTCAP)
@@ -289,7 +286,6 @@ def _key_grad_kernel(
     WINDOW: tl.constexpr,
     SOFTCAP: tl.constexpr,
     TILE: tl.constexpr,
-    STEP: tl.constexpr,
     PARTS: tl.constexpr,
 ) -> None:
     part, key_head = tl.program_id(0) % PARTS, tl.program_id(0) // PARTS % KEY_HEADS
@@ -305,8 +301,8 @@ def _key_grad_kernel(
 
     grad_key = tl.zeros([TILE, WIDTH], tl.float32)
     grad_value = tl.zeros([TILE, WIDTH], tl.float32)
-    for start in range(first * SHARING + part * STEP, end, PARTS * STEP):
-        rows = start + tl.arange(0, STEP)
+    for start in range(first * SHARING + part * TILE, end, PARTS * TILE):
+        rows = start + tl.arange(0, TILE)
         query_heads = _query_heads(rows, key_head, num_tokens, SHARING, KEY_HEADS)
         query = load_heads(query_ptr, query_heads, None, DIM, WIDTH)
         grad_output = load_heads(grad_output_ptr, query_heads, None, DIM, WIDTH)

@@ -14,7 +14,8 @@ from covey.errors import UserError
 from covey.kernels.vocabulary import Vocabulary
 from covey.text.engine.requests import Response
 from covey.text.engine.runner import Drawn, Runner
-from covey.text.engine.scheduler import Running, Scheduler, least_pages, pages_for
+from covey.text.engine.scheduler import Scheduler, least_pages, pages_for
+from covey.text.engine.transcripts import Places, Transcripts
 from covey.text.models import CausalModel, layer_bytes_per_token
 
 
@@ -32,7 +33,7 @@ class Capacity:
 
 
 class _Launch(NamedTuple):
-    entries: list[Running]
+    places: Places
     drawn: Drawn
     version: int
 
@@ -43,6 +44,7 @@ class PagedGenerator:
         self.model, self.capacity = model, capacity
         self.runner = Runner(model, vocabulary, capacity.max_sequences, capacity.longest_sequence, fused)
         self.scheduler: Scheduler | None = None  # it exists exactly while the cache does
+        self._transcripts = Transcripts(capacity.max_sequences, capacity.burst)
         self._unread: list[_Launch] = []
         # One layer's activations for a fill; and logits twice over, since the graphs keep a table of their own.
         fill_bytes = max(capacity.max_fill_tokens, capacity.longest_sequence) * layer_bytes_per_token(
@@ -60,28 +62,30 @@ class PagedGenerator:
         self.scheduler.add(responses)
 
     async def step(self, version: int) -> list[Response]:
-        scheduler = self.scheduler
+        scheduler, transcripts = self.scheduler, self._transcripts
         assert scheduler is not None
-        if cancelled := scheduler.retire():
-            return cancelled
         launches = []
         with devices.current(self.model.device):
             while entries := scheduler.admit():
-                launches.append(_Launch(entries, self.runner.fill(entries), version))
-            if (burst := scheduler.advance(self.capacity.burst)).entries:
-                launches.append(_Launch(burst.entries, self.runner.decode(burst), version))
+                transcripts.open(entries)
+                launches.append(_Launch(transcripts.places(entries), self.runner.fill(entries), version))
+            burst = scheduler.advance(self.capacity.burst)
+            transcripts.close(burst.interrupted)
+            if burst.entries:
+                places = transcripts.places(burst.entries)
+                launches.append(_Launch(places, self.runner.decode(burst, places.seats), version))
         if self.capacity.runs_ahead:
             launches, self._unread = self._unread, launches
         for launch in launches:
             # Waiting in another thread leaves the loop free to decode text and send it for scoring.
-            tokens, logprobs = await asyncio.to_thread(launch.drawn)
-            for entry, new_tokens, new_logprobs in zip(launch.entries, tokens, logprobs, strict=True):
-                if not entry.interrupted:
-                    entry.response.extend(new_tokens, new_logprobs, launch.version)
-        return scheduler.retire()
+            transcripts.record(launch.places, *await asyncio.to_thread(launch.drawn), launch.version)
+        ended = scheduler.retire()
+        transcripts.close(ended)
+        return [entry.response for entry in ended]
 
     def release(self) -> None:
         self.scheduler, self._unread = None, []
+        self._transcripts = Transcripts(self.capacity.max_sequences, self.capacity.burst)
         self.runner.resize_cache(0)
 
     def _choose_num_pages(self) -> int:

@@ -27,7 +27,7 @@ from covey.text.fused import FusedDecoder
 from covey.text.models import CausalModel
 
 # Waits for a launch's tokens and their log-probabilities, each [responses, steps].
-Drawn = Callable[[], tuple[list[list[int]], list[list[float]]]]
+Drawn = Callable[[], tuple[np.ndarray, np.ndarray]]
 
 
 class _Batch(NamedTuple):
@@ -121,12 +121,12 @@ class Runner:
         self._latest.index_copy_(0, seats, tokens)
         return _download(tokens[:, None], logprobs[:, None])
 
-    def decode(self, burst: Burst) -> Drawn:
+    def decode(self, burst: Burst, seats: np.ndarray) -> Drawn:
         count = len(burst.entries)
         size = self._sizes[bisect_left(self._sizes, count)] if self._graphs else count
         for entry in burst.grown:
             self._seats.pages[entry.seat, : len(entry.pages)] = entry.pages
-        seats = np.array([entry.seat for entry in burst.entries] + [self._seats.padding] * (size - count))
+        seats = np.concatenate([seats, np.full(size - count, self._seats.padding)])
         depths = np.array(burst.depths + [0] * (size - count))
         rows = self._describe(seats, depths, least_pages(int(depths.max()) + burst.num_steps))
         for fixed, values in zip(self._batch, rows, strict=True):
@@ -170,7 +170,7 @@ class Runner:
 
 def _download(tokens: Tensor, logprobs: Tensor) -> Drawn:
     wait_for_tokens, wait_for_logprobs = devices.download(tokens), devices.download(logprobs)
-    return lambda: (wait_for_tokens().tolist(), wait_for_logprobs().tolist())
+    return lambda: (wait_for_tokens().numpy(), wait_for_logprobs().numpy())
 
 
 def _graph_sizes(max_sequences: int) -> list[int]:

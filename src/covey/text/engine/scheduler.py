@@ -46,7 +46,6 @@ class Running:
     limit: int  # the length, with the prompt, at which it is cut off
     length: int  # once all that has been asked of the device is done, were it not for the limit
     room: int  # the length that its pages allow; the latest token is never in the cache yet, so needs none
-    interrupted: bool = False  # if so, the tokens that were on their way are dropped, and drawn again later
 
 
 class Burst(NamedTuple):
@@ -54,6 +53,7 @@ class Burst(NamedTuple):
     depths: list[int]  # of each one's latest token, which is the first step's input
     num_steps: int
     grown: list[Running]  # those of the entries that have new pages, as each does in its first burst
+    interrupted: list[Running]  # back in the queue; tokens that were on their way to them are drawn again later
 
 
 class Scheduler:
@@ -94,46 +94,46 @@ class Scheduler:
 
     def advance(self, most_steps: int) -> Burst:
         """Give each running response the pages for so many more steps, and count those steps as taken."""
-        grown = []
+        grown, interrupted = [], []
         for entry in self.running:  # which may lose its youngest as we go
-            if entry.length + most_steps > entry.room < entry.limit and self._grow(entry, most_steps):
+            if entry.length + most_steps <= entry.room or entry.room >= entry.limit:
+                continue
+            needed = self._pages_to_add(entry, most_steps)
+            while needed > len(self.free_pages) and entry not in interrupted:
+                interrupted.append(self._interrupt_youngest())
+            if entry not in interrupted:
+                entry.pages += self._take(needed)
+                entry.room += needed * PAGE_SIZE
                 grown.append(entry)
         entries = [entry for entry in self.running if entry.length < entry.limit]
         depths = [entry.length - 1 for entry in entries]
         num_steps = min(most_steps, max([entry.limit - entry.length for entry in entries], default=0))
         for entry in entries:
             entry.length += num_steps
-        return Burst(entries, depths, num_steps, grown)
+        return Burst(entries, depths, num_steps, grown, interrupted)
 
-    def retire(self) -> list[Response]:
+    def retire(self) -> list[Running]:
         """Free the pages of the responses that have ended, and return them."""
         ended = [entry for entry in self.running if entry.response.ending]
         if ended:
             self.running = [entry for entry in self.running if not entry.response.ending]
         for entry in ended:
             self._free(entry)
-        return [entry.response for entry in ended]
+        return ended
 
-    def _grow(self, entry: Running, num_steps: int) -> bool:
-        """False if it had to give way itself."""
-        # While pages are plentiful, it takes several at once. Visits here are most of what a burst costs the host.
+    def _pages_to_add(self, entry: Running, num_steps: int) -> int:
+        """While pages are plentiful, several at once, which spares the host most of these visits."""
         ahead = SPARE_PAGES * PAGE_SIZE if len(self.free_pages) > 2 * SPARE_PAGES * len(self.running) else 0
-        needed = pages_for(min(entry.length + max(num_steps, ahead), entry.limit) - entry.room)
-        while needed > len(self.free_pages):
-            self._interrupt(self.running.pop())
-            if entry.interrupted:
-                return False
-        entry.pages += self._take(needed)
-        entry.room += needed * PAGE_SIZE
-        return True
+        return pages_for(min(entry.length + max(num_steps, ahead), entry.limit) - entry.room)
 
     def _take(self, count: int) -> list[int]:
         return [self.free_pages.pop() for _ in range(count)]
 
-    def _interrupt(self, entry: Running) -> None:
-        entry.interrupted = True
+    def _interrupt_youngest(self) -> Running:
+        entry = self.running.pop()
         self._free(entry)
         self.waiting.appendleft([entry.response])
+        return entry
 
     def _free(self, entry: Running) -> None:
         self._free_seats.append(entry.seat)
