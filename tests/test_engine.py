@@ -1,6 +1,7 @@
 """Generation, against the library's own `generate` and forward pass."""
 
 import asyncio
+import copy
 import itertools
 
 import pytest
@@ -135,6 +136,26 @@ def test_the_fused_decoder_does_so_on_triton_too(family, triton_device):
 )
 def test_the_fused_decoder_leaves_other_layers_to_the_library(family, options, triton_device):
     assert not fused.fits(tiny.make_model(family, **options).to(triton_device))
+
+
+def test_the_fused_decoder_leaves_transposed_storage_to_the_library(triton_device):
+    model = tiny.make_model().to(triton_device)
+    weight = model.model.layers[1].mlp.up_proj.weight
+    weight.data = weight.data.T.contiguous().T
+    assert not fused.fits(model)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", ["qwen2", "qwen3"])
+def test_in_bf16_the_fused_decoder_is_as_close_to_fp32_as_the_stock_layers_are(family):
+    shape = {"hidden_size": 512, "intermediate_size": 1536, "head_dim": 64, "initializer_range": 0.05}
+    rounded = with_every_weight_in_play(family, **shape).to("cuda", torch.bfloat16)
+    exact, errors = copy.deepcopy(rounded).float(), []
+    for is_fused in (False, True):
+        responses = run(paged(rounded, is_fused, burst=8, runs_ahead=True), requests())
+        expected = torch.cat([tiny.library_logprobs(exact, r.request.prompt_ids, r.tokens) for r in responses])
+        errors.append((torch.tensor([p for r in responses for p in r.logprobs]) - expected.cpu()).abs().mean())
+    assert errors[1] < 1.15 * errors[0]
 
 
 def test_the_fused_decoder_leaves_an_adapter_to_the_library(triton_device):

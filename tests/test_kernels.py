@@ -108,6 +108,7 @@ def test_decode_attention_reads_and_extends_scattered_pages(
 @pytest.mark.parametrize("num_tokens", [3, 70, *(pytest.param(n, marks=pytest.mark.gpu) for n in (30, 200, 700))])
 def test_projections_equal_plain_products(kernel_device, monkeypatch, dtype, num_tokens):
     monkeypatch.setattr(devices, "num_processors", lambda _: 100)
+    monkeypatch.setattr(layer, "OUR_DTYPES", (dtype,))
     inputs = torch.randn(num_tokens, 600).to(dtype)
     weights = [(torch.randn(height, 600) / 20).to(dtype) for height in (72, 40, 40)]
     biases = [torch.randn(len(weight)).to(dtype) for weight in weights]

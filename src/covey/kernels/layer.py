@@ -9,8 +9,9 @@ from torch.nn.functional import linear, rms_norm, silu
 from covey import devices
 
 # Our products win where the time goes on reading weights, which is up to so many tokens, or on launches, which is up
-# to so many multiplications for each matrix. At arithmetic, the vendor's library is better.
+# to so many multiplications. At arithmetic, the vendor's library is better, and in fp32 it is all arithmetic.
 FEW_TOKENS, FEW_MULTIPLICATIONS = 64, 1.2e9
+OUR_DTYPES = (torch.bfloat16,)
 
 
 def add_and_norm(stream: Tensor, parts: Tensor, weight: Tensor, epsilon: float) -> Tensor:
@@ -70,5 +71,5 @@ def project_in_parts(inputs: Tensor, weight: Tensor) -> Tensor:
 
 
 def _is_small(inputs: Tensor, weights: Sequence[Tensor]) -> bool:
-    multiplications = len(inputs) * sum(weight.numel() for weight in weights) / len(weights)
-    return devices.runs_triton(inputs.device) and (len(inputs) <= FEW_TOKENS or multiplications <= FEW_MULTIPLICATIONS)
+    is_few = len(inputs) <= FEW_TOKENS or len(inputs) * sum(map(torch.numel, weights)) <= FEW_MULTIPLICATIONS
+    return is_few and inputs.dtype in OUR_DTYPES and devices.runs_triton(inputs.device)

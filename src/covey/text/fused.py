@@ -26,6 +26,8 @@ def fits(model: CausalModel) -> bool:
         return False
     if config.model_type not in FAMILIES or model.is_remote_code() or config.hidden_act != "silu":
         return False
+    if not all(weight.is_contiguous() for weight in model.parameters()):
+        return False
     decoder = model.get_decoder()
     for layer in decoder.layers:
         heads = (layer.self_attn.q_proj, layer.self_attn.k_proj, layer.self_attn.v_proj)

@@ -59,7 +59,9 @@ def check_kernels(device: torch.device) -> None:
 
 
 @devices.exact_float32()
-def fast_path_obstacle(model: CausalModel, vocabulary: Vocabulary, longest_sequence: int) -> str | None:
+def fast_path_obstacle(
+    model: CausalModel, vocabulary: Vocabulary, longest_sequence: int, may_fuse: bool = True
+) -> str | None:
     """Why the fast path would get this fp32 model wrong, or None. The model is left as it is."""
     config = model.config.get_text_config()
     try:
@@ -71,7 +73,7 @@ def fast_path_obstacle(model: CausalModel, vocabulary: Vocabulary, longest_seque
             return obstacle
         lengths = SHORT_PROMPTS if _passes_its_windows(calls, config) else _reaching_prompts(config, longest_sequence)
         capacity = Capacity(max(lengths) + RESPONSE_LENGTH, max_sequences=2 * len(lengths))
-        generator = PagedGenerator(twin(fast), vocabulary, capacity, fused.fits(fast))
+        generator = PagedGenerator(twin(fast), vocabulary, capacity, may_fuse and fused.fits(fast))
         samples, drawn = _generate(generator, vocabulary.size, lengths)
         with torch.no_grad():
             packed = PackedModel(fast, vocabulary, temperature=1)(samples).logprob.cpu()

@@ -141,7 +141,7 @@ def _choose_path(preparation: Preparation, blueprint: Blueprint, exact_model: Ca
     wish, longest = preparation.recipe.system.path, preparation.plan.longest_sequence
     what, vocabulary = blueprint.source.section, parity.vocabulary_of(blueprint.config, preparation.tokenizer.size)
     if wish != "plain":
-        obstacle = parity.fast_path_obstacle(exact_model, vocabulary, longest)
+        obstacle = parity.fast_path_obstacle(exact_model, vocabulary, longest, preparation.recipe.system.compile)
         if obstacle is None:
             return None
         if wish == "fast":

@@ -23,11 +23,10 @@ ROWS, COLUMNS = 64, 64
 def project_three(inputs: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None]) -> list[Tensor]:
     """The last two matrices have one shape."""
     outputs = [inputs.new_empty(len(inputs), len(weight)) for weight in weights]
-    leaves_half_idle = 2 * _num_tiles(inputs, sum(map(len, weights))) <= devices.num_processors(inputs.device)
-    columns = COLUMNS // 2 if leaves_half_idle else COLUMNS
+    columns = COLUMNS // 2  # these matrices are the smallest, and wider tiles would leave processors idle
     grid = (triton.cdiv(len(inputs), ROWS), sum(triton.cdiv(len(weight), columns) for weight in weights))
-    options = {"FIRST_HEIGHT": len(weights[0]), "OTHER_HEIGHT": len(weights[1]), **_options(inputs, columns)}
-    _three_kernel[grid](inputs, *weights, *biases, *outputs, len(inputs), **options, num_stages=6)
+    options = {"FIRST_HEIGHT": len(weights[0]), "OTHER_HEIGHT": len(weights[1]), **_options(inputs, 6, columns)}
+    _three_kernel[grid](inputs, *weights, *biases, *outputs, len(inputs), **options)
     return outputs
 
 
@@ -35,28 +34,25 @@ def project_gated(inputs: Tensor, gate_weight: Tensor, up_weight: Tensor) -> Ten
     height = len(gate_weight)
     output = inputs.new_empty(len(inputs), height)
     grid = (triton.cdiv(len(inputs), ROWS), triton.cdiv(height, COLUMNS))
-    _gated_kernel[grid](inputs, gate_weight, up_weight, output, len(inputs), height, **_options(inputs), num_stages=4)
+    _gated_kernel[grid](inputs, gate_weight, up_weight, output, len(inputs), height, **_options(inputs, 4))
     return output
 
 
 def project_in_parts(inputs: Tensor, weight: Tensor) -> Tensor:
     height, width = weight.shape
-    to_fill = 2 * devices.num_processors(inputs.device) // _num_tiles(inputs, height)
+    tiles = (triton.cdiv(len(inputs), ROWS), triton.cdiv(height, COLUMNS))
+    to_fill = 2 * devices.num_processors(inputs.device) // (tiles[0] * tiles[1])
     num_parts = max(1, min(to_fill, width // 256, MOST_PARTS))
     output = inputs.new_empty(num_parts, len(inputs), height, dtype=torch.float32)
-    grid = (triton.cdiv(len(inputs), ROWS), triton.cdiv(height, COLUMNS), num_parts)
-    _parts_kernel[grid](inputs, weight, output, len(inputs), height, **_options(inputs), num_stages=6)
+    _parts_kernel[(*tiles, num_parts)](inputs, weight, output, len(inputs), height, **_options(inputs, 6))
     return output
 
 
-def _num_tiles(inputs: Tensor, height: int) -> int:
-    return triton.cdiv(len(inputs), ROWS) * triton.cdiv(height, COLUMNS)
-
-
-def _options(inputs: Tensor, columns: int = COLUMNS) -> dict[str, Any]:
-    """With each kernel's stages, these take 96 KB of shared memory, which every card with bf16 has."""
+def _options(inputs: Tensor, num_stages: int, columns: int = COLUMNS) -> dict[str, Any]:
+    """So many stages take up to 96 KB of shared memory. Three fit in the 64 KB that AMD's cards have."""
     sizes = {"WIDTH": inputs.shape[1], "ROWS": ROWS, "COLUMNS": columns, "DEPTH": 128 // inputs.element_size()}
-    return sizes | early_start(inputs.device)
+    stages = num_stages if devices.is_hopper_class(inputs.device) else 3
+    return {**sizes, "num_stages": stages, **early_start(inputs.device)}
 
 
 @triton.jit

@@ -24,7 +24,7 @@ def add_and_norm(stream: Tensor, parts: Tensor, weight: Tensor, epsilon: float) 
         epsilon,
         WIDTH=len(weight),
         BLOCK=block,
-        PARTS=1 if len(parts) == 1 else MOST_PARTS,
+        PARTS=MOST_PARTS if parts.dtype == torch.float32 else len(parts),  # one version for any split, compiled early
         num_warps=min(16, max(1, block // 256)),
         **early_start(stream.device),
     )
