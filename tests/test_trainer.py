@@ -400,18 +400,20 @@ def test_skipping_tied_groups_leaves_every_step_as_it_was(recipe, overrides):
     (expected, expected_tensors, num_unskipped), (metrics, actual_tensors, num_ran) = results
     for actual, wanted in zip(actual_tensors, expected_tensors, strict=True):
         assert_equal(actual, wanted, 1e-4)
-    for name in ("actor/pg_loss", "actor/grad_norm"):
+    clipped = [] if "algorithm.loss=cispo" in overrides else [name for name in expected if "clipfrac" in name]
+    for name in ("actor/pg_loss", "actor/grad_norm", *clipped):
         assert metrics[name].value == pytest.approx(expected[name].value, rel=1e-4)
     assert metrics.keys() == expected.keys()
     assert num_ran < num_unskipped
 
 
 def test_means_are_of_the_groups_that_ran_and_a_step_of_ties_has_them_too(recipe):
-    with tiny.assembled(recipe, "optimizer.lr=0") as parts:
+    with tiny.assembled(recipe, "optimizer.lr=0", "algorithm.loss=cispo") as parts:
         policy = parts.roles.policy
         a, b, *_ = policy.annotate(parts.groups())
         b.columns[Column.OLD_LOGPROB].add_(0.5)
-        assert policy.update([[tied(a), b]], step=1)["actor/ppo_kl"].value == pytest.approx(0.5, rel=1e-4)
+        metrics = policy.update([[tied(a), b]], step=1)
+        assert [metrics[f"actor/{name}"].value for name in ("ppo_kl", "pg_clipfrac")] == pytest.approx([0.5, 1], 1e-4)
         metrics = policy.update([[tied(group) for group in parts.groups(2)]], step=2)
     assert metrics["actor/grad_norm"].value == 0
     assert metrics["actor/entropy"].value > 1

@@ -85,6 +85,11 @@ POLICY_LOSSES: dict[str, Callable[..., Any]] = {
 OWN_REDUCTIONS: dict[str, LossReduction] = dict.fromkeys(("gspo", "sapo", "geo_mean"), "seq-mean-token-mean")
 
 
+def metrics_of_the_ratio_alone(loss: str) -> tuple[str, ...]:
+    """A built-in loss, and its other metrics, are 0 wherever the advantage is."""
+    return ("ppo_kl", "pg_clipfrac") if loss == "cispo" else ("ppo_kl",)
+
+
 def value_loss(value: Tensor, old_value: Tensor, returns: Tensor, clip: float) -> TokenLoss:
     """Half the squared error, with no gain from moving more than `clip` away from the old value."""
     plain = (value - returns).square()

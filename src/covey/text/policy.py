@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from covey import devices
+from covey.algorithms.losses import metrics_of_the_ratio_alone
 from covey.algorithms.masked import picked
 from covey.algorithms.objectives import Loss, PolicyLoss
 from covey.protocols import Annotator
@@ -20,7 +21,6 @@ from covey.training.optimizer import Optimizer
 from covey.types import Column, Columns, Group, State, Weights, chosen, stack
 
 _OLD_COLUMNS = (Column.OLD_LOGPROB, Column.ENTROPY)
-_OF_THE_WHOLE = ("pg_loss", "grad_norm", "skipped_updates")  # an update's metrics that skipping ties leaves as they are
 
 
 class Reference:
@@ -128,9 +128,10 @@ class Policy:
         needs = self._loss.needs if _have_old(groups) else self.needs
         fills = _OLD_COLUMNS if is_first and not _have_old(groups) else ()
         descent = self.model.descend(groups, needs, loss_of, self.optimizer, lr, fills)
-        # A tied group's loss is known to be 0, but its ratios are not known, so their means are of the tokens that ran.
+        # A skipped group's ratios are not known, so a mean that needs them is of the tokens that ran.
         scale = counts.num_tokens / counts_of(groups).num_tokens
-        means = {name: Stat(stat.total * scale) for name, stat in descent.metrics.items() if name not in _OF_THE_WHOLE}
+        of_ratios = metrics_of_the_ratio_alone(self._loss.settings.loss)
+        means = {name: Stat(stat.total * scale) for name, stat in descent.metrics.items() if name in of_ratios}
         metrics.append(prefixed("actor/", descent.metrics | means))
         return descent
 
