@@ -263,6 +263,25 @@ def test_the_streamed_optimizer_equals_the_resident_one_and_torch(monkeypatch, d
             assert torch.equal(parameters[name].cpu(), optimizer.state[name].master.to(CPU, dtype))
 
 
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("on_host", [False, True])
+def test_weights_of_two_types_are_refreshed_a_type_at_a_time(monkeypatch, device, on_host):
+    def copy_like_types(targets, sources, copy=torch._foreach_copy_):
+        assert len({target.dtype for target in targets}) == 1  # older versions of torch corrupt a mixed list
+        copy(targets, sources)
+
+    monkeypatch.setattr(torch, "_foreach_copy_", copy_like_types)
+    dtypes, settings = {"a": torch.bfloat16, "router": torch.float32, "b": torch.bfloat16}, OptimizerSettings()
+    exact = {name: torch.randn(300, device=device) for name in dtypes}
+    parameters = {name: torch.nn.Parameter(exact[name].to(dtype, copy=True)) for name, dtype in dtypes.items()}
+    masters = kept_masters(parameters, exact, torch.bfloat16, settings, on_host=on_host)
+    optimizer = Optimizer(parameters, masters, settings, on_host=on_host)
+    sum(parameter.sum() for parameter in parameters.values()).backward()
+    optimizer.step(lr=0.1)
+    for name, dtype in dtypes.items():
+        assert torch.equal(parameters[name], masters[name].to(device, dtype))
+
+
 def test_gradient_sums_exist_only_during_an_update(recipe):
     with tiny.assembled(recipe, *PPO) as parts:
         groups = parts.groups()

@@ -177,8 +177,8 @@ class Optimizer:
         if not self._on_host:
             states = [self.state[name] for name in grads]
             descend(states, list(grads.values()), found_inf=(~norm.isfinite()).float())
-            if rounded := [name for name in grads if name in self._rounded]:
-                torch._foreach_copy_([self.parameters[n] for n in rounded], [self.state[n].master for n in rounded])
+            rounded = [name for name in grads if name in self._rounded]
+            _refresh([self.parameters[name] for name in rounded], [self.state[name].master for name in rounded])
         elif read_norm().isfinite():
             self._stream(grads, descend)
         found = read_norm().item()
@@ -201,7 +201,7 @@ class Optimizer:
             parts = list(map(ParameterState, masters, staged[0], staged[1], steps))
             descend(parts, [piece.of(grads[names[piece.number]]) for piece in pieces])
             if self._rounded:
-                torch._foreach_copy_(weights, masters)
+                _refresh(weights, masters)
 
         stream_through(rows, self.device, update)
         torch._foreach_add_([state.step for state in states], 1)
@@ -224,6 +224,16 @@ class Optimizer:
             fused=True,
             **options,
         )
+
+
+def _refresh(weights: Sequence[Tensor], masters: Sequence[Tensor]) -> None:
+    """A type at a time, since a bf16 model may keep some weights in fp32.
+
+    On a GPU, torch up to 2.10 writes every tensor in the list as if it had the type of the first.
+    """
+    for dtype in {weight.dtype for weight in weights}:
+        alike = [index for index, weight in enumerate(weights) if weight.dtype == dtype]
+        torch._foreach_copy_([weights[index] for index in alike], [masters[index] for index in alike])
 
 
 def _device_of(parameters: Mapping[str, Tensor]) -> torch.device:
