@@ -198,6 +198,10 @@ def test_a_groups_slow_calls_are_shared_among_the_workers(tmp_path):
     assert values(score_group(reward, "abc", workers=2, timeout=10)) == [1, 1, 1]
 
 
+def test_a_timeout_may_be_as_good_as_none():
+    assert values(score_group(lambda: 1, "ab", timeout=1e12)) == [1, 1]
+
+
 def test_outputs_of_any_size_and_text_come_back_as_they_were():
     text = "é\n\ud800" * 50_000
     results = score_group(lambda solution_str: {"score": 0.1, "seen": solution_str}, ["a", text, "b"])

@@ -37,6 +37,7 @@ from covey.run import children
 logger = logging.getLogger(__name__)
 
 START_UP_SECONDS = 300
+_LONGEST_POLL_MILLISECONDS = 2**31 - 1  # over three weeks; the system refuses more
 
 
 class _Job:
@@ -103,7 +104,7 @@ class _Process:
         """All that have come, each with its call's index and whether that was slow. Empty if none comes in time."""
         parts = [self._unread]
         while b"\n" not in parts[-1]:
-            if not self._readable.poll(1000 * max(0, deadline - time.monotonic())):
+            if not self._readable.poll(min(1000 * max(0, deadline - time.monotonic()), _LONGEST_POLL_MILLISECONDS)):
                 return []
             parts.append(os.read(self.connection.fileno(), 2**16))
             if not parts[-1]:
