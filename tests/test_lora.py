@@ -11,7 +11,7 @@ import transformers
 
 import covey
 import tiny
-from covey.text.models import footprint
+from covey.text.footprints import footprint
 from covey.training import memory
 from covey.types import Column, Weights, stack
 from test_trainer import assert_equal

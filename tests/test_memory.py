@@ -24,7 +24,7 @@ import tiny
 from covey import commands, devices
 from covey.recipe import load_recipe
 from covey.recipe.settings import OptimizerSettings, SystemSettings
-from covey.text import models
+from covey.text import footprints, models
 from covey.text.attention import use_our_attention
 from covey.text.packed import PackedModel
 from covey.text.parity import vocabulary_of
@@ -49,7 +49,7 @@ def work_of(size, *overrides, longest=1252):
     recipe = load_recipe("quickstart", ["algorithm.kl_coef=0.001", *overrides])
     with torch.device("meta"):
         model = transformers.Qwen2ForCausalLM(transformers.Qwen2Config(**workload.SHAPES[size]._asdict()))
-    footprint = models.footprint(model, torch.bfloat16, compiled=True)
+    footprint = footprints.footprint(model, torch.bfloat16, compiled=True)
     return Workload(footprint, footprint if recipe.has_critic else None, recipe, torch.bfloat16, longest)
 
 
@@ -148,14 +148,14 @@ WIDE = {"hidden_size": 128, "intermediate_size": 512, "head_dim": 32, "vocab_siz
 def test_the_memory_estimate_covers_what_autograd_keeps(family):
     model = use_our_attention(tiny.make_model(family, **WIDE))
     per_token = kept_per_token(twin(model))
-    assert per_token < models.footprint(model, torch.float32).bytes_per_token < 3 * per_token
+    assert per_token < footprints.footprint(model, torch.float32).bytes_per_token < 3 * per_token
 
 
 def test_an_adapter_does_not_double_the_estimate():
     model = use_our_attention(tiny.make_model(**WIDE, num_hidden_layers=8))
     lora.add_adapter(model, load_recipe("quickstart", ["lora.rank=4"]).lora, 0)
     per_token = kept_per_token(model)
-    assert per_token < models.footprint(model, torch.float32).bytes_per_token < 1.8 * per_token
+    assert per_token < footprints.footprint(model, torch.float32).bytes_per_token < 1.8 * per_token
 
 
 @pytest.mark.parametrize(("family", "rank"), [("qwen2", 0), ("qwen3", 0), ("llama", 4)])
@@ -167,7 +167,7 @@ def test_the_estimate_for_compiled_layers_is_tight(triton_device, family, rank):
         lora.add_adapter(model, load_recipe("quickstart", [f"lora.rank={rank}"]).lora, 0)
     for layer in models.layers_of(model):
         layer.compile(backend="aot_eager_decomp_partition")  # it chooses what to keep as the default does
-    size = models.footprint(model, torch.float32, compiled=True)
+    size = footprints.footprint(model, torch.float32, compiled=True)
     assert kept_per_token(model) == pytest.approx(size.bytes_per_token - size.bytes_per_scored_token, rel=0.08)
 
 

@@ -100,10 +100,8 @@ def _run(preparation: assemble.Preparation, start: Checkpoint | None, folder: Ru
             recipe.run.model_copy(update={"name": name}), folder.path, as_json(recipe), folder.run_id(), history
         )
         stack.push(lambda kind, *_: trackers.close(succeeded=kind is None))
-        steps, on_device = (
-            plan.steps_after(checkpoints.step),
-            devices.is_accelerator(devices.choose(recipe.system.device)),
-        )
+        steps = plan.steps_after(checkpoints.step)
+        on_device = devices.is_accelerator(devices.choose(recipe.system.device))
         profiler = Profiler(folder.path / PROFILES, recipe.run.profile_step, steps, on_device)
         try:
             with console.bar("steps", len(steps)) as on_step:

@@ -18,7 +18,7 @@ from covey.recipe import Recipe
 from covey.recipe.notices import text_notices
 from covey.rewards.scorer import FunctionScorer, check_rules_apply
 from covey.run.console import excerpt
-from covey.text import models
+from covey.text import footprints, models
 from covey.text.models import CausalModel, Config, Source
 from covey.text.samples import TextSample
 from covey.text.tokenizer import Tokenizer
@@ -65,8 +65,8 @@ class Preparation:
         return "baseline" in self.advantages.formula.asks_for
 
     def workload(self, dtype: torch.dtype, compiled: bool = False) -> Workload:
-        policy = models.footprint(self.policy.skeleton, dtype, compiled=compiled)
-        critic = models.footprint(self.critic.skeleton, dtype, compiled=compiled) if self.critic else None
+        policy = footprints.footprint(self.policy.skeleton, dtype, compiled=compiled)
+        critic = footprints.footprint(self.critic.skeleton, dtype, compiled=compiled) if self.critic else None
         return Workload(policy, critic, self.recipe, dtype, self.plan.longest_sequence)
 
     def report(self) -> None:

@@ -16,7 +16,7 @@ from covey.assemble.text.loading import Loaded, load_critic, load_policy
 from covey.assemble.text.preparation import Preparation
 from covey.protocols import Annotator, Roles, Scorer, Stateful
 from covey.rewards.length import LengthPenalized, overlong_penalty
-from covey.text import models, parity
+from covey.text import footprints, models, parity
 from covey.text.critic import Critic
 from covey.text.engine.engine import Engine
 from covey.text.models import CausalModel
@@ -123,7 +123,7 @@ def _scorer(preparation: Preparation) -> Scorer[TextSample]:
 
 def _plan_passes(preparation: Preparation, loaded: Loaded, label: str) -> memory.MemoryPlan:
     recipe, model, longest = preparation.recipe, loaded.model, preparation.plan.longest_sequence
-    footprint = models.footprint(model, model.dtype, longest if loaded.plain else None, loaded.compiles(recipe))
+    footprint = footprints.footprint(model, model.dtype, longest if loaded.plain else None, loaded.compiles(recipe))
     free = devices.free_memory(model.device) - memory.sum_bytes(footprint, loaded.optimizer.settings, model.dtype)
     plan = memory.plan_memory(footprint, recipe.system, model.device, free, longest)
     logger.info(f"{label} hold {plan.describe(footprint.num_layers)}.")

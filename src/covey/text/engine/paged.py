@@ -16,7 +16,8 @@ from covey.text.engine.requests import Response
 from covey.text.engine.runner import Drawn, Runner
 from covey.text.engine.scheduler import Scheduler, least_pages, pages_for
 from covey.text.engine.transcripts import Places, Transcripts
-from covey.text.models import CausalModel, layer_bytes_per_token
+from covey.text.footprints import layer_bytes_per_token
+from covey.text.models import CausalModel
 
 
 @dataclass(frozen=True)
