@@ -33,6 +33,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--steps", type=int, default=3, help="the first warms up, and is not counted")
     parser.add_argument("--memory-gb", type=float, default=80, help="cap the GPU's memory at this many billion bytes")
     parser.add_argument("--work", type=Path, help="keep the models (58 GB) here for reuse, and the run folder")
+    parser.add_argument("--pipeline", type=Path, help="keep just the models here, and reuse them")
     parser.add_argument("--timeout", type=float, default=1800, help="in seconds")
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help=f"settings under `system`; {PROFILE}N")
     arguments = parser.parse_intermixed_args()
@@ -48,6 +49,7 @@ def parse_arguments() -> argparse.Namespace:
 def write_models(folder: Path, shape: Shape) -> None:
     """In other processes, so that this one holds none of the GPU's memory."""
     print("Writing the models.", flush=True)
+    (folder / "complete").unlink(missing_ok=True)
     targets = image_workload.write_transformer, image_workload.write_the_rest
     writers = [multiprocessing.Process(target=target, args=(folder, shape)) for target in targets]
     for writer in writers:
@@ -111,9 +113,11 @@ def main() -> None:
 
     with tempfile.TemporaryDirectory() as temporary:
         folder = arguments.work or Path(temporary)
-        models, prompts, run = folder / f"image-{arguments.shape}", folder / "image-prompts.jsonl", folder / "image-run"
-        if not (models / "complete").exists():
+        models = arguments.pipeline or folder / f"image-{arguments.shape}"
+        prompts, run = folder / "image-prompts.jsonl", folder / "image-run"
+        if not all((models / name).exists() for name in ("complete", "judge")):
             write_models(models, SHAPES[arguments.shape])
+        folder.mkdir(parents=True, exist_ok=True)
         image_workload.write_prompts(prompts, arguments.prompts * arguments.steps)
         shutil.rmtree(run, ignore_errors=True)
         command = [*covey_command(arguments.memory_gb * 1e9), "train", "qwen-image-ocr"]
