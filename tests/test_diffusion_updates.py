@@ -10,9 +10,12 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
+import covey
 import tiny_pipelines
 from covey import devices
+from covey.diffusion.denoiser import Denoiser
 from covey.diffusion.memory import PassPlan, Workload, even_batch_size, plan_passes
+from covey.errors import RunError
 from covey.training.memory import GIB
 from covey.types import Column, Score, stack
 from tiny import assembled
@@ -266,6 +269,21 @@ def test_the_sampler_follows_a_pass_that_shrank(recipe):
 def test_running_out_of_memory_with_nothing_left_to_give_up_is_an_error(recipe, overrides):
     with pytest.raises(torch.OutOfMemoryError):
         after_a_step(recipe, overrides, range(1 if overrides else 100))
+
+
+def test_running_out_of_memory_while_drawing_names_the_setting_that_helps(recipe, monkeypatch):
+    infer = Denoiser.infer
+
+    def two_at_most(self, latents, *others):
+        if len(latents) > 2:
+            raise torch.OutOfMemoryError("out of memory")
+        return infer(self, latents, *others)
+
+    monkeypatch.setattr(Denoiser, "infer", two_at_most)
+    with pytest.raises(RunError, match=r"system\.sampler_images"):
+        covey.train(recipe, ["system.micro_batch_images=1"])
+    with assembled(recipe, "system.sampler_images=2") as parts:
+        assert parts.groups()
 
 
 @pytest.mark.gpu

@@ -44,7 +44,8 @@ class Preparation:
 
     needs_baselines: ClassVar[bool] = False
     memory_advice: ClassVar[str] = (
-        "Lower system.micro_batch_images, or set system.recompute=true. A judge can run elsewhere, through judge.url."
+        "Lower system.micro_batch_images, or set system.recompute=true. For drawing, lower system.sampler_images. "
+        "A judge can run elsewhere, through judge.url."
     )
 
     def resident_bytes(self, dtype: torch.dtype) -> int:
