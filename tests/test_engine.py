@@ -233,6 +233,13 @@ def test_a_response_longer_than_its_seat_holds_comes_whole(build, monkeypatch):
     assert_logprobs_are_the_librarys(model, responses)
 
 
+def test_a_crowd_takes_shorter_bursts_and_draws_the_same(monkeypatch):
+    model = tiny.make_model()
+    expected = tokens(run(paged(model), requests()))
+    monkeypatch.setattr("covey.text.engine.paged.CROWD", 8)
+    assert tokens(run(paged(model, burst=6, runs_ahead=True), requests())) == expected
+
+
 def test_requests_with_different_end_tokens_run_together():
     model = tiny.make_model()
     mixed = [Request(PROMPTS[1], [1, 2, 3], 30, frozenset(ends)) for ends in (range(8, 20), (), range(50, 60))]

@@ -316,3 +316,11 @@ def test_sampled_validation_uses_the_same_random_numbers_each_time(recipe):
     assert len(set(before)) > 20
     core = {name for name in tiny.read_metrics(run)[0] if name.startswith("val-core")}
     assert core == {f"val-core/tiny/acc/{name}" for name in ("mean@3", "best@3/mean", "best@3/std")}
+
+
+def test_a_dump_that_cannot_be_written_stops_the_run_and_loses_no_step(recipe, tmp_path):
+    (tmp_path / "taken").write_text("")
+    with pytest.raises(covey.RunError, match=r"Cannot write .*taken"):
+        covey.train(recipe, [f"run.samples_dir={tmp_path / 'taken'}", "checkpoint.every=5"])
+    assert list(tiny.read_metrics(tmp_path / "run")) == [1]
+    assert (tmp_path / "run" / "global_step_1").is_dir()

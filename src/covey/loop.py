@@ -24,7 +24,7 @@ def train(
                 groups = annotator.annotate(groups)
         with timed("record", metrics):
             metrics += [sampling_metrics, journal.record_training(step, groups)]
-        with checkpoints.updating(step, metrics):
+        with journal.dumping(step, groups), checkpoints.updating(step, metrics):
             if roles.critic:
                 metrics.append(roles.critic.update(plan.cut(groups, step, for_critic=True), step))
             if plan.updates_policy(step):

@@ -401,7 +401,7 @@ class SystemSettings(Section):
     cache_tokens: PositiveInt | None = None
     """Size of the sampler's cache. By default, what the step can use or the memory holds."""
     max_sequences: PositiveInt | None = None
-    """Responses generated at once. By default, 2,048 on a GPU and 64 on a CPU; on the plain path, 256 and 64."""
+    """Responses generated at once. By default, 2,048 to 8,192 on a GPU, or 256 on the plain path; 64 on a CPU."""
     micro_batch_images: PositiveInt | None = None
     """Images in each pass of a diffusion trainer. By default, enough to keep the device busy."""
     sampler_images: PositiveInt | None = None

@@ -7,6 +7,7 @@ import math
 import platform
 import secrets
 import shutil
+import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from importlib.metadata import PackageNotFoundError, version
@@ -127,6 +128,7 @@ class RunFolder:
                     rest = {"gts": _plain(draw.row.ground_truth), "score": score.value}
                     rest |= {"reward": score.value} if draw.validation else {}
                     file.write(_json_line({**score.details, **record, **rest, "step": step, "uid": draw.index}))
+                    time.sleep(0)  # or a thread that is launching kernels would wait 5 ms for the interpreter each time
         return files
 
     def save_model(self, export: Callable[[Path], None], finished: bool) -> None:

@@ -1,7 +1,8 @@
 """Everything that the loop reports goes through here, to the run folder, the console and the trackers."""
 
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
@@ -49,11 +50,20 @@ class Journal:
         return any(step in by_step for by_step in self._results.values())
 
     def record_training(self, step: int, groups: Sequence[Group[T]]) -> Metrics:
-        settings = self._recipe.run
-        if (settings.samples_dir or settings.dump_samples) and step % settings.dump_every == 0:
-            self._dump(settings.samples_dir, "samples", step, groups)
         self._alerts.check_groups(groups)
         return training_metrics(groups)
+
+    @contextmanager
+    def dumping(self, step: int, groups: Sequence[Group[T]]) -> Iterator[None]:
+        """The step's samples are written while the block keeps the device busy, and are whole however it ends."""
+        settings = self._recipe.run
+        if not (settings.samples_dir or settings.dump_samples) or step % settings.dump_every:
+            yield
+            return
+        with ThreadPoolExecutor(1, "covey-dump") as thread:
+            written = thread.submit(self._dump, settings.samples_dir, "samples", step, groups)
+            yield
+        written.result()
 
     def record_validation(self, step: int, groups: Sequence[Group[T]]) -> Metrics:
         settings = self._recipe.run

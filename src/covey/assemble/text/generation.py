@@ -1,40 +1,39 @@
 """The generator that suits a loaded policy and its device."""
 
 import logging
-from dataclasses import replace
+from typing import Any
 
 from covey import devices
 from covey.assemble.text.loading import Loaded
 from covey.assemble.text.preparation import Preparation
 from covey.kernels.vocabulary import Vocabulary
 from covey.text import fused, models
+from covey.text.attention import survey
 from covey.text.engine.engine import Generator
 from covey.text.engine.paged import Capacity, PagedGenerator
 from covey.text.engine.plain import PlainGenerator
+from covey.text.models import CausalModel
 from covey.training.layers import compile_layers
 from covey.training.weights import twin
 
 logger = logging.getLogger(__name__)
 
+USUAL_SEQUENCES, MOST_SEQUENCES = 2048, 8192  # at once, on an accelerator and the fast path
+
 
 def build_generator(preparation: Preparation, policy: Loaded, vocabulary: Vocabulary) -> Generator:
     settings, plan = preparation.recipe.system, preparation.plan
     model = twin(policy.model)  # on the policy's own storage
-    on_accelerator = devices.is_accelerator(model.device)
-    default_sequences = 64 if not on_accelerator else 256 if policy.plain else 2048
     at_once = plan.most_samples_at_once + preparation.needs_baselines * plan.recipe.train.prompts_per_step
-    max_sequences = min(settings.max_sequences or default_sequences, at_once)
     if policy.plain:
         if settings.cache_tokens:
             logger.warning("system.cache_tokens has no effect on the plain path.")
-        return PlainGenerator(model, vocabulary.size, max_sequences, policy.plain.batching)
+        most = settings.max_sequences or (256 if devices.is_accelerator(model.device) else 64)
+        return PlainGenerator(model, vocabulary.size, min(most, at_once), policy.plain.batching)
 
-    capacity = Capacity(plan.longest_sequence, max_sequences, settings.cache_tokens)
-    if on_accelerator:
-        capacity = replace(capacity, max_fill_tokens=16_384, burst=8, runs_ahead=True, memory_share=0.9)
     compiles = policy.compiles(preparation.recipe)
     is_fused = compiles and fused.fits(model)
-    generator = PagedGenerator(model, vocabulary, capacity, is_fused)
+    generator = PagedGenerator(model, vocabulary, _capacity(preparation, model, at_once), is_fused)
     if compiles:
         logger.info("Compiling. The first step compiles too, so it is slower than the rest.")
         if not is_fused:
@@ -42,3 +41,26 @@ def build_generator(preparation: Preparation, policy: Loaded, vocabulary: Vocabu
     if settings.graphs and devices.runs_triton(model.device) and not generator.runner.record_graphs():
         logger.warning("Decoding runs without CUDA graphs, because this model's layers wait for the device.")
     return generator
+
+
+def _capacity(preparation: Preparation, model: CausalModel, at_once: int) -> Capacity:
+    settings, longest = preparation.recipe.system, preparation.plan.longest_sequence
+    if not devices.is_accelerator(model.device):
+        return Capacity(longest, min(settings.max_sequences or 64, at_once), settings.cache_tokens)
+    count, fullness = min(settings.max_sequences or USUAL_SEQUENCES, at_once), 1.0
+    if count < at_once and not (
+        settings.max_sequences or settings.cache_tokens or preparation.recipe.sampling.ignore_eos
+    ):
+        # A step lasts until its last response ends, so all should start early. Few reach the length limit, so a cache
+        # for half of it serves, and leaves the update its memory.
+        count = max(count, min(_num_fitting(model, longest), MOST_SEQUENCES, at_once))
+        fullness = max(0.5, USUAL_SEQUENCES / count)
+    tuning: dict[str, Any] = {"max_fill_tokens": 16_384, "burst": 8, "runs_ahead": True, "memory_share": 0.9}
+    return Capacity(longest, count, settings.cache_tokens, fullness, **tuning)
+
+
+def _num_fitting(model: CausalModel, longest: int) -> int:
+    """Sequences whose cache, at half the longest length, takes under half the free memory, and logits an eighth."""
+    cached = longest * sum(call.key[0].nbytes + call.value[0].nbytes for call in survey(model))
+    logits = model.get_output_embeddings().weight[:, 0].nbytes
+    return int(devices.free_memory(model.device) // (cached + 8 * logits))

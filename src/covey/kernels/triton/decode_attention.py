@@ -51,7 +51,7 @@ def decode(
     if num_spans > 1:
         results = query.new_empty(*query.shape[:2], num_spans, dim, dtype=torch.float32)
         logsumexp = results.new_empty(results.shape[:3])
-    _decode_kernel[num_sequences, num_key_heads, num_spans](
+    _decode_kernel[num_sequences * num_key_heads, num_spans](
         query,
         key,
         value,
@@ -120,8 +120,8 @@ def _decode_kernel(
     TILE: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
-    sequence, key_head = tl.program_id(0), tl.program_id(1)
-    span, num_spans = tl.program_id(2), tl.num_programs(2)
+    own_head, span, num_spans = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
+    sequence, key_head = own_head // KEY_HEADS, own_head % KEY_HEADS
     wait_for_inputs(EARLY)
     # The hint restores the alignment that a pointer argument would have had. Without it, loads are two bytes wide.
     cache = tl.multiple_of(tl.load(address_ptr).to(key_ptr.dtype), 16)
@@ -129,9 +129,13 @@ def _decode_kernel(
     prompt_length = tl.load(prompt_lengths_ptr + sequence).to(tl.int32)
     depth = tl.load(depths_ptr + sequence).to(tl.int32)
 
-    own_head = sequence * KEY_HEADS + key_head
     query_heads, real = own_head * SHARING + tl.arange(0, HEIGHT), tl.arange(0, HEIGHT) < SHARING
     query = load_heads(query_ptr, query_heads, real, DIM, WIDTH)
+    # These are not needed until the end, but most programs are so short that waiting for them there would show.
+    columns = tl.arange(0, WIDTH)
+    new_key = tl.load(key_ptr + own_head * DIM + columns, columns < DIM, other=0.0)
+    new_value = tl.load(value_ptr + own_head * DIM + columns, columns < DIM, other=0.0)
+    new_row = _slots(pages, depth, prompt_length, True, PAGE) * 2 * KEY_HEADS + key_head
 
     peak = tl.full([HEIGHT], FLOOR, tl.float32)
     total = tl.zeros([HEIGHT], tl.float32)
@@ -151,10 +155,6 @@ def _decode_kernel(
     # The new token goes to the cache for later steps. This step takes it from registers, so needs no barrier. It falls
     # to the last span, which has the least else to do.
     if span == num_spans - 1:
-        columns = tl.arange(0, WIDTH)
-        new_key = tl.load(key_ptr + own_head * DIM + columns, columns < DIM, other=0.0)
-        new_value = tl.load(value_ptr + own_head * DIM + columns, columns < DIM, other=0.0)
-        new_row = _slots(pages, depth, prompt_length, True, PAGE) * 2 * KEY_HEADS + key_head
         tl.store(cache + new_row * DIM + columns, new_key, columns < DIM)
         tl.store(cache + (new_row + KEY_HEADS) * DIM + columns, new_value, columns < DIM)
         own = score(tl.sum(query.to(tl.float32) * new_key.to(tl.float32)[None, :], 1), scale, SOFTCAP) * scale * LOG2_E

@@ -19,12 +19,15 @@ from covey.text.engine.transcripts import Places, Transcripts
 from covey.text.footprints import layer_bytes_per_token
 from covey.text.models import CausalModel
 
+CROWD = 512  # with this many running, a step takes long enough to hide the host's work in half a burst
+
 
 @dataclass(frozen=True)
 class Capacity:
     longest_sequence: int
     max_sequences: int
     cache_tokens: int | None = None  # by default, what the sequences can use or the memory holds
+    fullness: float = 1.0  # the share of the longest sequence that that default allows each one
     max_fill_tokens: int = 2048  # in one forward pass
     # Decoding steps between looks at the result. A longer burst costs the host less, but carries responses that have
     # ended for longer.
@@ -70,7 +73,8 @@ class PagedGenerator:
             while entries := scheduler.admit():
                 transcripts.open(entries)
                 launches.append(_Launch(transcripts.places(entries), self.runner.fill(entries), version))
-            burst = scheduler.advance(self.capacity.burst)
+            steps = self.capacity.burst
+            burst = scheduler.advance(max(1, steps // 2) if len(scheduler.running) >= CROWD else steps)
             transcripts.close(burst.interrupted)
             if burst.entries:
                 places = transcripts.places(burst.entries)
@@ -100,4 +104,4 @@ class PagedGenerator:
                 "Lower sampling.max_response_length, or use a smaller model."
             )
         fitting = int((free - self._working_bytes) * capacity.memory_share) // page_bytes
-        return max(least, min(fitting, capacity.max_sequences * least))
+        return max(least, min(fitting, int(capacity.max_sequences * least * capacity.fullness)))

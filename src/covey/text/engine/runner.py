@@ -175,5 +175,17 @@ def _download(tokens: Tensor, logprobs: Tensor) -> Drawn:
 
 def _graph_sizes(max_sequences: int) -> list[int]:
     """The batch sizes that get a graph. They start at 2, since the compiler would treat 1 as a case of its own."""
-    sizes = [2, 4, 8, 16, 32, 48, 64, 96, 128, 192, *range(256, 1024, 128), *range(1024, max_sequences, 256)]
+    sizes = [
+        2,
+        4,
+        8,
+        16,
+        32,
+        48,
+        64,
+        96,
+        *range(128, 1024, 64),
+        *range(1024, 2048, 128),
+        *range(2048, max_sequences, 256),
+    ]
     return [*(size for size in sizes if size < max_sequences), max(2, max_sequences)]
