@@ -16,7 +16,7 @@ from covey.kernels.decode_attention import PAGE_SIZE
 from covey.text.engine.requests import Response
 
 SCRATCH_PAGE = 0  # takes the writes of the rows that pad a batch
-SPARE_PAGES = 4
+SPARE_PAGES = 4  # that a response takes at once, while there are plenty
 
 
 def pages_for(num_tokens: int) -> int:
@@ -122,7 +122,7 @@ class Scheduler:
         return ended
 
     def _pages_to_add(self, entry: Running, num_steps: int) -> int:
-        """While pages are plentiful, several at once, which spares the host most of these visits."""
+        """Taking several at once spares the host most of these visits."""
         ahead = SPARE_PAGES * PAGE_SIZE if len(self.free_pages) > 2 * SPARE_PAGES * len(self.running) else 0
         return pages_for(min(entry.length + max(num_steps, ahead), entry.limit) - entry.room)
 
