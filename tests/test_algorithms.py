@@ -13,7 +13,8 @@ from covey.algorithms.objectives import PolicyLoss
 from covey.algorithms.reductions import Counts
 from covey.algorithms.schedules import learning_rate
 from covey.recipe import load_recipe
-from covey.recipe.settings import ADVANTAGES, LOSSES, AlgorithmSettings, CorrectionSettings, OptimizerSettings
+from covey.recipe.algorithm import ADVANTAGES, LOSSES, AlgorithmSettings, CorrectionSettings
+from covey.recipe.training import OptimizerSettings
 from covey.seeds import derive_key
 from covey.stats import Stat, merge, spread
 from covey.types import Column, Draw, Group, Row, Score

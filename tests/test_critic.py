@@ -11,7 +11,7 @@ import transformers
 import covey
 import tiny
 from covey.export import export
-from covey.recipe.settings import LossReduction
+from covey.recipe.algorithm import LossReduction
 from covey.text.attention import use_our_attention
 from covey.text.values import PackedValues, PaddedValues, with_value_head
 from covey.types import Column, stack

@@ -10,7 +10,7 @@ import torch
 
 import covey
 import tiny
-from covey.recipe.settings import ADVANTAGES, LOSSES, KlEstimator, LossReduction
+from covey.recipe.algorithm import ADVANTAGES, LOSSES, KlEstimator, LossReduction
 from covey.types import Column, stack
 
 OWN = Path(__file__).with_name("own_algorithms.py")

@@ -22,7 +22,7 @@ import torch
 from PIL import Image
 
 from covey.diffusion.samples import Picture
-from covey.recipe.settings import RunSettings
+from covey.recipe.run import RunSettings
 from covey.run import trackers as package
 from covey.run.trackers import Trackers, relay
 
@@ -620,7 +620,7 @@ _SIGNALLED_RUN = """
 import logging, signal, sys
 from pathlib import Path
 from covey.diffusion.samples import Picture
-from covey.recipe.settings import RunSettings
+from covey.recipe.run import RunSettings
 from covey.run.trackers import Trackers
 
 signal.signal(signal.SIGINT, lambda *_: None)

@@ -13,7 +13,7 @@ from covey.data.order import Plan
 from covey.errors import RunError, UserError
 from covey.groups import check_groups, listed
 from covey.protocols import Annotator, Roles
-from covey.recipe.settings import TrainSettings
+from covey.recipe.training import TrainSettings
 from covey.run.checkpoints import Checkpoints
 from covey.run.journal import Journal
 from covey.run.summaries import lag_metrics

@@ -11,7 +11,7 @@ from covey.algorithms.corrections import accepted, importance_weights
 from covey.algorithms.formula import Formula
 from covey.algorithms.kl import adapted_coefficient, estimate_kl
 from covey.algorithms.masked import masked, response_mean
-from covey.recipe.settings import AlgorithmSettings, CorrectionSettings, KlPenaltySettings
+from covey.recipe.algorithm import AlgorithmSettings, CorrectionSettings, KlPenaltySettings
 from covey.stats import Stat
 from covey.types import Column, Group, State, T, chosen, stack, unstack
 

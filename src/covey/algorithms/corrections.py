@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from torch import Tensor
 
 from covey.algorithms.masked import masked, response_mean, response_sum
-from covey.recipe.settings import CorrectionSettings
+from covey.recipe.algorithm import CorrectionSettings
 
 
 def importance_weights(log_ratio: Tensor, mask: Tensor, settings: CorrectionSettings) -> Tensor:

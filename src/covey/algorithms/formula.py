@@ -8,7 +8,7 @@ import torch
 
 from covey.errors import RunError, UserError
 from covey.functions import describe_error, load_function
-from covey.recipe.settings import AlgorithmSettings
+from covey.recipe.algorithm import AlgorithmSettings
 
 
 class Formula:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from covey.recipe.settings import KlEstimator
+from covey.recipe.algorithm import KlEstimator
 
 
 def _k3(log_ratio: Tensor) -> Tensor:

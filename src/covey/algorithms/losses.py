@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from covey.algorithms.masked import response_mean
-from covey.recipe.settings import LossReduction
+from covey.recipe.algorithm import LossReduction
 
 TokenLoss = tuple[Tensor, dict[str, Tensor]]  # with metrics for each token, which are logged as their means
 

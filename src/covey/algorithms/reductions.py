@@ -5,7 +5,7 @@ from typing import NamedTuple, Self
 from torch import Tensor
 
 from covey.algorithms.masked import masked, response_mean
-from covey.recipe.settings import LossReduction
+from covey.recipe.algorithm import LossReduction
 
 
 class Counts(NamedTuple):

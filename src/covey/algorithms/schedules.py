@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 
-from covey.recipe.settings import OptimizerSettings
+from covey.recipe.training import OptimizerSettings
 
 
 def schedule(settings: OptimizerSettings, num_steps: int, steps_waited: int = 0) -> Callable[[int], float]:

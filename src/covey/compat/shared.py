@@ -7,7 +7,7 @@ from covey.compat.keys import under
 from covey.compat.ppo_keys import ACTOR, CORRECTION, MODEL, ROLLOUT
 from covey.compat.reading import Reading
 from covey.errors import UserError
-from covey.recipe.settings import Tracker
+from covey.recipe.run import Tracker
 from covey.seeds import derive_key
 
 _DTYPES = {"fp32": "float32", "float32": "float32", "bf16": "bfloat16", "bfloat16": "bfloat16"}

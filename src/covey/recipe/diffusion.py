@@ -4,7 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from covey.recipe.section import Section
+from covey.recipe.section import Section, Share
 
 Method = Literal["flow_grpo", "flow_dppo", "grpo_guard", "nft", "dpo"]
 SdeType = Literal["sde", "cps", "dance_sde"]
@@ -109,7 +109,7 @@ class NftSettings(Section):
     """Each image trains on this share of the schedule's timesteps."""
     min_weight: PositiveFloat = 1e-5
     """The floor under the mean error that each image's loss is divided by."""
-    decay: Annotated[float, Field(ge=0, le=1)] | DecaySchedule = "copy"
+    decay: Share | DecaySchedule = "copy"
     """The share of itself that the old policy keeps when it follows the new one: a number, or a schedule."""
     update_every: PositiveInt = 1
     """The old policy follows every so many steps."""

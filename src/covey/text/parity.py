@@ -21,7 +21,7 @@ from covey import devices
 from covey.errors import UserError
 from covey.kernels.checks import briefly
 from covey.kernels.vocabulary import Vocabulary
-from covey.recipe.settings import SystemSettings
+from covey.recipe.system import SystemSettings
 from covey.text import fused
 from covey.text.attention import Call, survey, use_our_attention
 from covey.text.engine.engine import Engine, Generator

@@ -9,7 +9,7 @@ from covey import devices
 from covey.assemble.text import passes
 from covey.assemble.text.checking import choose_path, in_float32
 from covey.assemble.text.spec import Blueprint, Spec
-from covey.recipe.settings import LoraSettings
+from covey.recipe.model import LoraSettings
 from covey.seeds import derive_key
 from covey.text import models, values
 from covey.text.encoders import frozen_weights

@@ -12,7 +12,7 @@ from typing import Any
 
 from covey.errors import UserError
 from covey.extras import require
-from covey.recipe.settings import RunSettings
+from covey.recipe.run import RunSettings
 from covey.run.trackers.client import Run, Sample
 from covey.run.trackers.relay import Relay
 
