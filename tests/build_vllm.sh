@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Builds vLLM for an x86-64 CPU with AVX2, from its source package on PyPI, in a new environment that also has all of
-# covey's packages. It needs g++ 12 or newer, and torch 2.13's CPU build in covey's environment. See docs/engines.md.
+# covey's packages. It needs g++ 12 or newer, and torch 2.13's CPU build in covey's environment.
+# See docs/reference/engines.md.
 #
 #     tests/build_vllm.sh FOLDER [COVEYS_PYTHON]
 set -euo pipefail

@@ -14,7 +14,7 @@ import torch
 from torch.testing import assert_close
 
 import tiny_pipelines
-from covey.diffusion.families import Text, family_of, qwen_image
+from covey.diffusion.families import Text, family_of, qwen_attention, qwen_image
 from covey.diffusion.source import Source
 from covey.errors import UserError
 from covey.recipe.diffusion import DenoisingSettings
@@ -278,7 +278,7 @@ def test_true_guidance_matches_the_vectors(vectors, folders, index):
     assert_matches({name: tokens.grad for name, tokens in sides.items()}, case["gradients"])
 
 
-# Qwen-Image's modulation tables.
+# Qwen-Image's modulation tables, and its fused attention.
 
 
 def adapted(folder, targets, dtype=torch.float32):
@@ -308,6 +308,22 @@ def test_tables_give_the_stock_models_velocities_and_gradients(folders, dtype):
     assert all(gradient.any() for gradient in expected[1].values())
     assert tabulated.num_parameters() < stock.num_parameters()
     assert_close(velocity_and_gradients(family, tabulated, *inputs), expected, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("targets", [None, ["to_q", "add_k_proj", "to_v", "to_add_out"]], ids=["all", "lora"])
+def test_fused_attention_gives_the_stock_models_velocities_and_gradients(folders, triton_device, targets):
+    family, pipeline = adapted(folders["qwen_image"], targets)
+    settings, stock = settings_for("qwen_image"), pipeline.transformer.requires_grad_(False)
+    for name, weight in stock.named_parameters():
+        weight.requires_grad_(not targets or "lora_" in name)
+        if ".attn.norm_" in name:  # they start as ones, which would hide a mix-up
+            torch.nn.init.uniform_(weight, 0.5, 1.5)
+    text, sigmas = encode(family, pipeline, PROMPT, settings), family.sigmas(settings)[:2].to(triton_device)
+    inputs = noise(family, settings).to(triton_device), sigmas, Text(text.states.to(triton_device))
+    family.specialize(fused := copy.deepcopy(stock.to(triton_device)), sigmas)
+    assert {type(each).__module__ for each in fused.attn_processors.values()} == {qwen_attention.__name__}
+    found, expected = (velocity_and_gradients(family, model, *inputs) for model in (fused, stock))
+    assert_close(found, expected, rtol=1e-3, atol=1e-4)
 
 
 def test_tables_free_the_modulation_weights_and_know_no_other_sigma(folders):
@@ -340,7 +356,7 @@ def test_there_are_no_tables_of_what_is_trained_or_larger_than_their_layers(fold
 @pytest.mark.parametrize(
     ("name", "file", "values", "expected"),
     [
-        ("sd3", "model_index.json", {"_class_name": "FluxPipeline"}, "is a FluxPipeline.*WanPipeline.*adding-a-family"),
+        ("sd3", "model_index.json", {"_class_name": "FluxPipeline"}, "is a FluxPipeline.*WanPipeline.*extending.md"),
         ("wan", "model_index.json", {"_class_name": "WanImageToVideoPipeline"}, "is a WanImageToVideoPipeline"),
         ("wan", "model_index.json", {"_class_name": ["my_code", "WanPipeline"]}, "my_code.*cannot train"),
         ("wan", "model_index.json", {"_class_name": None}, "model_index.json names no pipeline class"),

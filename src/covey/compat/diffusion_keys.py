@@ -116,7 +116,7 @@ REFUSED = [
         [f"{MODEL}.architecture"],
         "a pipeline other than Qwen-Image, Stable Diffusion 3.5 or Wan",
         [None, "QwenImagePipeline", "StableDiffusion3Pipeline", "WanPipeline"],
-        "docs/adding-a-family.md says how to add one.",
+        "docs/extending.md says how to add one.",
     ),
     Refused([f"{MODEL}.config_path"], "a transformer's config from another folder"),
     Refused([f"{MODEL}.transformer_subfolder"], "a transformer from another folder", [None, "transformer"]),

@@ -94,7 +94,7 @@ def _loss(reading: Reading) -> None:
         if values[key] in names:
             raise UserError(
                 f"This command needs {values[key]} ({key}), which covey does not have. You can write it as a function "
-                "of your own, and give that as file.py:name; see docs/algorithms.md."
+                "of your own, and give that as file.py:name; see docs/extending.md."
             )
     mode = values[f"{ACTOR}.policy_loss.loss_mode"]
     settings["algorithm.loss"] = "ppo" if mode in ("vanilla", "bypass_mode") else mode

@@ -96,7 +96,7 @@ def _embedding(row: Row, column: str, num_dimensions: int, width: int) -> Tensor
 
 def _value(row: Row, column: str) -> Any:
     if row.others.get(column) is None:
-        raise UserError(f"{row.place} has no {column}. docs/diffusion.md lists the columns that offline DPO needs.")
+        raise UserError(f"{row.place} has no {column}. docs/reference/formats.md lists offline DPO's columns.")
     return row.others[column]
 
 

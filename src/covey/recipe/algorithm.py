@@ -48,7 +48,7 @@ def _built_in_or_own(names: tuple[str, ...]) -> AfterValidator:
 
 class AlgorithmSettings(Section):
     advantage: Annotated[str, _built_in_or_own(ADVANTAGES)] = "grpo"
-    """The [advantage estimator](algorithms.md#advantages), or your own as `file.py:name`. `gae` adds a critic."""
+    """The [estimator](reference/algorithms.md#advantages), or your own as `file.py:name`. `gae` adds a critic."""
     normalize_by_std: bool = True
     """Divide advantages by their group's standard deviation. Off gives Dr. GRPO's advantages."""
     gamma: Share = 1.0
@@ -58,7 +58,7 @@ class AlgorithmSettings(Section):
     output_weights: dict[str, float] = {}
     """For `gdpo`: the outputs of the reward function to learn from, each with its weight."""
     loss: Annotated[str, _built_in_or_own(LOSSES)] = "ppo"
-    """The [policy loss](algorithms.md#losses), or your own as `file.py:name`."""
+    """The [policy loss](reference/algorithms.md#losses), or your own as `file.py:name`."""
     clip_low: NonNegativeFloat = 0.2
     """The probability ratio is clipped at 1 minus this."""
     clip_high: NonNegativeFloat = 0.2
@@ -110,7 +110,7 @@ class CorrectionSettings(Section):
     normalize: bool = False
     """Divide the weights by their mean."""
     reject: dict[str, PositiveFloat | tuple[PositiveFloat, PositiveFloat]] = {}
-    """Leave out tokens or responses that fail these [tests](algorithms.md#sampler-correction), each with its bound."""
+    """Leave out what fails these [tests](reference/algorithms.md#sampler-correction), each with its bound."""
     bypass: bool = False
     """Measure the loss's ratio from the sampler's log-probabilities, in place of the trainer's old ones."""
 

@@ -14,7 +14,7 @@ DecaySchedule = Literal["copy", "linear_to_0_5", "delayed_linear_to_0_999"]
 
 class DiffusionSettings(Section):
     method: Method | None = None
-    """Train a diffusion pipeline, by this [method](diffusion.md#methods). Without one, a language model."""
+    """Train a diffusion pipeline, by this [method](diffusion.md#choose-a-method). Without one, a language model."""
     clip: NonNegativeFloat = 1e-4
     """The probability ratio of a denoising step is clipped at 1 plus or minus this."""
     advantage_clip: PositiveFloat = 5.0
@@ -54,7 +54,7 @@ class DenoisingSettings(Section):
     max_text_length: PositiveInt = 512
     """The most tokens of encoded text that the transformer is given."""
     sde: SdeType = "sde"
-    """The [form of a noisy step](diffusion.md#steps)."""
+    """The [form of a noisy step](reference/algorithms.md#diffusion)."""
     noise_level: NonNegativeFloat = 1.0
     """How noisy those steps are."""
     window: PositiveInt | None = None
@@ -117,7 +117,7 @@ class NftSettings(Section):
 
 class JudgeSettings(Section):
     model: str | None = None
-    """A model for [rewards to ask](reward-models.md). covey serves it; or with `url`, this is its name there."""
+    """A model for [rewards to ask](rewards.md#a-judge). covey serves it; or with `url`, this is its name there."""
     url: str | None = None
     """Your own server that speaks the OpenAI protocol, such as `http://localhost:8000/v1`."""
     batch_size: PositiveInt = 16

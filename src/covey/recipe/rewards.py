@@ -15,7 +15,7 @@ class RewardPart(Section):
 
 class RewardSettings(Section):
     function: str | None = None
-    """Yours, as `file.py:name` or `package.module:name`, or one for [images](image-rewards.md). Else, a rule."""
+    """Yours, as `file.py:name` or `package.module:name`, or one for [images](diffusion.md). Else, a rule."""
     options: dict[str, Any] = {}
     """Extra keyword arguments for the function."""
     parts: dict[str, RewardPart] = {}
@@ -48,7 +48,7 @@ class RewardSettings(Section):
 
 class RewardModelSettings(Section):
     path: str | None = None
-    """A [classifier](reward-models.md) that scores in place of the rules. For a generative model, see `judge`."""
+    """A [classifier](rewards.md#a-classifier) that scores in place of the rules. For one that writes, see `judge`."""
     chat_template: str | None = None
     """Jinja text to use in place of its own."""
     max_length: PositiveInt | None = None

@@ -17,7 +17,7 @@ class SystemSettings(Section):
     path: Literal["auto", "fast", "plain"] = "auto"
     """`auto` takes the fast path if the model passes the parity check. `fast` stops if it does not."""
     engine: Literal["covey", "vllm"] = "covey"
-    """What generates text: covey's own engine, or [vLLM](engines.md)."""
+    """What generates text: covey's own engine, or [vLLM](reference/engines.md)."""
     engine_options: dict[str, Any] = {}
     """Further engine arguments for vLLM, such as `gpu_memory_utilization`."""
     compile: bool = True

@@ -38,7 +38,7 @@ class TrainSettings(Section):
     max_lag: NonNegativeInt = 0
     """Sample [ahead of training](scaling.md#asynchronous-training), with weights up to this many steps old."""
     step_function: str | None = None
-    """Your own [step](python.md#your-own-step), as `file.py:name` or `package.module:name`."""
+    """Your own [step](reference/python.md#your-own-step), as `file.py:name` or `package.module:name`."""
 
 
 class OptimizerSettings(Section):

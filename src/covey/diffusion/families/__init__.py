@@ -22,6 +22,6 @@ def family_of(source: Source) -> Family:
     if not (isinstance(name, str) and name in _FAMILIES):
         raise UserError(
             f"{source.path} is a {name}, which covey cannot train. It trains {', '.join(_FAMILIES)}. "
-            "docs/adding-a-family.md shows how to add another, in one file."
+            "docs/extending.md shows how to add another, in one file."
         )
     return _FAMILIES[name](source)
