@@ -91,6 +91,36 @@ def test_a_tuple_gives_a_reward_and_metrics():
     assert (outcome.reply.text, outcome.reply.reward, outcome.reply.metrics) == ("hello", 5, {"characters": 5})
 
 
+ODD_TOOLS = """
+import functools
+import numpy
+import PIL.Image
+import covey
+
+@covey.tool
+@functools.lru_cache
+def double(number: int):
+    "Double it."
+    return 2 * number
+
+@covey.tool
+def give(what: str):
+    "Give it."
+    picture = PIL.Image.new("RGB", (2, 2))
+    numbers = {"sum": numpy.int64(3), "all": numpy.arange(2), "raw": b"a"}
+    return {"bytes": "é".encode(), "numbers": numbers, "picture": picture, "pictures": {"all": [picture]}}[what]
+"""
+
+
+def test_a_cached_function_is_a_tool_and_replies_are_not_pythons_own_spellings(tmp_path):
+    (file := tmp_path / "mine.py").write_text(ODD_TOOLS, encoding="utf-8")
+    calls = [("double", {"number": "4"}), ("give", {"what": "bytes"}), ("give", {"what": "numbers"})]
+    assert texts(call_all(calls, tools=str(file))) == ["8", "é", '{"sum": 3, "all": [0, 1], "raw": "a"}']
+    for what in ("picture", "pictures"):
+        with pytest.raises(UserError, match=f"gave an image or a video in a response to {PLACE}"):
+            call_all([("give", {"what": what})], tools=str(file))
+
+
 def test_a_tool_that_raises_is_reported_a_few_times_and_the_model_is_told(caplog):
     outcomes = call_all([("fail", {"how": "raise"})] * 10)
     assert set(texts(outcomes)) == {"Error when executing tool: my own fault"}
@@ -156,6 +186,7 @@ def test_a_lock_between_calls_needs_the_shared_loop():
         ("def f(a: int): pass", ":f", "f in .*mine.py cannot be a tool: it has no docstring"),
         ("def f(a): 'Do.'", ":f", "parameter a has no type"),
         ("def f(**a: int): 'Do.'", ":f", "only named parameters"),
+        ("def f(): 'Do.'; yield", ":f", "it yields"),
         ("from verl.tools.function_tool import *\n@function_tool('add')\ndef f(): 'Do.'", "", "Two tools are named"),
     ],
 )
@@ -191,6 +222,40 @@ def test_a_bad_yaml_file_is_named(tmp_path, monkeypatch, text, message):
     with pytest.raises(UserError, match=message) as caught:
         Toolbox(EpisodeSettings(tool_config=str(tmp_path / "mine.yaml")))
     assert "mine.yaml" in str(caught.value)
+
+
+ODD_CLASSES = """
+from verl.tools.base_tool import BaseTool
+
+class Plain(BaseTool):
+    def execute(self, instance_id, parameters, **kwargs):
+        return "fine", 1, {}
+
+class Narrow(BaseTool):
+    async def execute(self, instance_id, parameters): ...
+
+class Bare:
+    def __init__(self, config, tool_schema=None):
+        self.tool_schema = tool_schema
+"""
+
+
+def test_a_classs_methods_may_be_plain_but_must_take_what_they_will_be_given(tmp_path):
+    (tmp_path / "mine.py").write_text(ODD_CLASSES)
+
+    def config(name, key="tools"):
+        schema = {"type": "function", "function": {"name": "mine", "description": "Mine."}}
+        entry = {"class_name": f"{tmp_path}/mine.py:{name}", "tool_schema": schema}
+        (file := tmp_path / "mine.yaml").write_text(json.dumps({key: [entry]}))
+        return str(file)
+
+    assert texts(call_all([("mine", {})], tool_config=config("Plain"))) == ["fine"]
+    with pytest.raises(UserError, match=r"Narrow, cannot be used: .* execute\(self, instance_id, parameters, \*\*kw"):
+        call_all([], tool_config=config("Narrow"))
+    with pytest.raises(UserError, match=r"Bare, cannot be used: .* create\(self, \*\*kwargs\)"):
+        call_all([], tool_config=config("Bare"))
+    with pytest.raises(UserError, match=r"Bare, cannot be used: .* start_interaction\("):
+        call_all([], interaction_config=config("Bare", "interaction"))
 
 
 USERS_CLASS = """

@@ -2,6 +2,7 @@
 
 import json
 import re
+import sys
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
 from numbers import Real
@@ -43,8 +44,7 @@ class Reply:
             raise TypeError(f"the tool returned a tuple of {len(parts)}, but a tuple means (reply, reward, metrics)")
         value, reward, metrics = parts + (0.0, None)[len(parts) - 1 :]
         numbers = {name: float(number) for name, number in (metrics or {}).items() if isinstance(number, Real)}
-        has_media = isinstance(value, ToolResponse) and bool(value.image or value.video)
-        return cls(_as_text(value), None if reward is None else float(reward), numbers, has_media)
+        return cls(_as_text(value), None if reward is None else float(reward), numbers, _has_media(value))
 
 
 @dataclass(frozen=True)
@@ -88,7 +88,24 @@ def _parse(text: str) -> Call | None:
     return None
 
 
+def _has_media(value: Any) -> bool:
+    """As text, a picture would be its address in memory."""
+    if isinstance(value, ToolResponse):
+        return bool(value.image or value.video)
+    if isinstance(value, dict | list):
+        return any(map(_has_media, value.values() if isinstance(value, dict) else value))
+    pillow = sys.modules.get("PIL.Image")  # which is optional. If no tool has loaded it, there is no picture
+    return pillow is not None and isinstance(value, pillow.Image)
+
+
 def _as_text(value: Any) -> str:
     if isinstance(value, ToolResponse):
         return value.text or ""
-    return json.dumps(value, ensure_ascii=False, default=str) if isinstance(value, dict | list) else str(value)
+    if isinstance(value, bytes):  # such as a program's output
+        return value.decode(errors="replace")
+    return json.dumps(value, ensure_ascii=False, default=_as_json) if isinstance(value, dict | list) else str(value)
+
+
+def _as_json(value: Any) -> Any:
+    """NumPy's numbers stay numbers, and its long arrays keep their middles."""
+    return value.tolist() if hasattr(value, "tolist") else _as_text(value)

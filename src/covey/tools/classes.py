@@ -1,5 +1,6 @@
 """Classes in verl's form, from its YAML files: tools, and interactions, which answer as the user."""
 
+import inspect
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache
@@ -16,6 +17,7 @@ from covey.errors import UserError
 from covey.functions import describe_error, load_module
 from covey.tools.calls import Context, Tool, without_nulls
 from covey.tools.schemas import ToolSchema
+from covey.tools.threads import call_either
 
 
 def load_tools(path: str) -> list[Tool]:
@@ -37,6 +39,9 @@ def load_interactions(path: str) -> dict[str, Any]:
             kind = _find(entry["class_name"], load)
             name = str(entry.get("name") or kind.__name__.removesuffix("Interaction").lower())
             instance = kind(config={**entry["config"], "name": name})
+            _check_method(instance, "start_interaction", "instance_id")
+            _check_method(instance, "generate_response", "instance_id", "messages")
+            _check_method(instance, "finalize_interaction", "instance_id")
         if name in interactions:
             raise UserError(f"{place} is the second named {name!r}. Give each a name of its own.")
         interactions[name] = instance
@@ -45,17 +50,28 @@ def load_interactions(path: str) -> dict[str, Any]:
 
 def _as_tool(instance: Any) -> Tool:
     schema = ToolSchema.model_validate(instance.tool_schema)
+    _check_method(instance, "create", create_kwargs=None)
+    _check_method(instance, "execute", "instance_id", "parameters", agent_data=None)
+    _check_method(instance, "release", "instance_id")
 
     async def run(arguments: dict[str, Any], context: Context) -> Any:
         options = without_nulls(context.tools_kwargs.get(schema.function.name))
-        created = await instance.create(create_kwargs=without_nulls(options.get("create_kwargs")))
+        created = await call_either(instance.create, create_kwargs=without_nulls(options.get("create_kwargs")))
         handle = created[0] if isinstance(created, tuple) else created
         try:
-            return await instance.execute(handle, arguments, agent_data=context)
+            return await call_either(instance.execute, handle, arguments, agent_data=context)
         finally:
-            await instance.release(handle)
+            await call_either(instance.release, handle)
 
     return Tool(schema, run, getattr(instance, "calls_at_once", None))
+
+
+def _check_method(instance: Any, name: str, *arguments: str, **keywords: None) -> None:
+    """Or else every call would fail, and the model would learn to make none."""
+    try:
+        inspect.signature(getattr(instance, name), follow_wrapped=False).bind_partial(*arguments, **keywords)
+    except (AttributeError, TypeError):
+        raise TypeError(f"it needs `async def {name}({', '.join(['self', *arguments])}, **kwargs)`") from None
 
 
 def _entries(name: str, setting: str, key: str) -> Iterator[tuple[str, dict[str, Any]]]:

@@ -6,6 +6,7 @@ waiting, the code is cancelled, and a thread that still goes on is interrupted a
 
 import asyncio
 import ctypes
+import inspect
 import threading
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future, InvalidStateError, ThreadPoolExecutor
@@ -48,6 +49,14 @@ class Threads:
             self._shared = _new_loop()
             threading.Thread(target=self._shared.run_forever, name="covey-tools", daemon=True).start()
         return self._shared
+
+
+async def call_either(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """A plain function or an async one, from within `Threads.run`. A plain one may start an event loop of its own."""
+    if inspect.iscoroutinefunction(function):
+        return await function(*args, **kwargs)
+    result = await asyncio.to_thread(function, *args, **kwargs)
+    return await result if inspect.isawaitable(result) else result
 
 
 class _Daemons(ThreadPoolExecutor):

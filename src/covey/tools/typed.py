@@ -1,11 +1,10 @@
 """A typed Python function as a tool."""
 
-import asyncio
 import inspect
 import re
 import typing
 from collections.abc import Callable, Mapping, Sequence
-from functools import cache
+from functools import cache, wraps
 from typing import Any
 
 import pydantic
@@ -14,6 +13,7 @@ from covey.errors import UserError
 from covey.functions import describe_error, load_module
 from covey.tools.calls import Context, Tool
 from covey.tools.schemas import ToolSchema
+from covey.tools.threads import call_either
 
 _MARK = "_covey_tool"
 _HEADING = re.compile(r"^(Args|Arguments|Returns|Raises|Examples?):[ \t]*$", re.MULTILINE)
@@ -47,7 +47,7 @@ def load_functions(references: Sequence[str]) -> list[Tool]:
         if name:
             functions = [members[name]] if callable(members.get(name)) else []
         else:
-            functions = [value for value in members.values() if inspect.isfunction(value) and hasattr(value, _MARK)]
+            functions = [value for value in members.values() if _is_marked(value)]
         if not functions:
             lack = f"has no function {name!r}" if name else "marks no function with @covey.tool"
             raise UserError(f"episode.tools names {location}, which {lack}. Name each tool as file.py:name.")
@@ -61,20 +61,29 @@ def load_functions(references: Sequence[str]) -> list[Tool]:
 
 
 def as_tool(function: Function) -> Tool:
+    if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+        raise ValueError("it yields, so a call would not run it. Make it return its whole reply.")
     name, given = getattr(function, _MARK, (None, None))
     if given:
         schema, checked = ToolSchema.model_validate(given), function
     else:
-        schema = _schema_of(function, name or function.__name__)
-        checked = pydantic.validate_call(config=pydantic.ConfigDict(coerce_numbers_to_str=True))(function)
+        schema, checked = _schema_of(function, name or function.__name__), _checking(function)
 
     async def run(arguments: dict[str, Any], _: Context) -> Any:
-        if inspect.iscoroutinefunction(function):
-            return await checked(**arguments)
-        result = await asyncio.to_thread(lambda: checked(**arguments))
-        return await result if inspect.isawaitable(result) else result
+        return await call_either(checked, **arguments)
 
     return Tool(schema, run)
+
+
+def _is_marked(value: object) -> bool:
+    """Not through `getattr`, which a lazy module or a proxy answers in its own way."""
+    return inspect.getattr_static(value, _MARK, None) is not None
+
+
+def _checking(function: Function) -> Function:
+    """Pydantic takes only a true function, and a decorator such as `lru_cache` gives an object."""
+    plain = function if inspect.isfunction(function) else wraps(function)(lambda **arguments: function(**arguments))
+    return pydantic.validate_call(config=pydantic.ConfigDict(coerce_numbers_to_str=True))(plain)
 
 
 def _schema_of(function: Function, name: str) -> ToolSchema:

@@ -7,6 +7,7 @@ from functools import partial
 
 from covey.recipe.episodes import EpisodeSettings
 from covey.text.episodes.episode import Episode, Turn
+from covey.tools.threads import call_either
 from covey.tools.toolbox import Toolbox
 
 
@@ -20,7 +21,7 @@ async def tool_loop(episode: Episode, settings: EpisodeSettings, toolbox: Toolbo
     interact = partial(toolbox.interact, interaction=interaction, place=place)
 
     async def respond() -> tuple[bool, str, float | None]:
-        stops, text, score, _ = await interaction.generate_response(handle, episode.messages, **options)
+        stops, text, score, _ = await call_either(interaction.generate_response, handle, episode.messages, **options)
         return bool(stops), str(text or ""), None if score is None else float(score)
 
     async def answer_as_user() -> bool:
@@ -29,9 +30,9 @@ async def tool_loop(episode: Episode, settings: EpisodeSettings, toolbox: Toolbo
             episode.info["turn_scores"].append(score)
         return episode.reply(text) and not stops
 
-    await interact(lambda: interaction.start_interaction(handle, **options))
+    await interact(partial(call_either, interaction.start_interaction, handle, **options))
     await _carry_on(episode, first, settings, bool(toolbox.tools), answer_as_user)
-    await interact(lambda: interaction.finalize_interaction(handle))
+    await interact(partial(call_either, interaction.finalize_interaction, handle))
 
 
 async def _carry_on(
