@@ -11,7 +11,6 @@ from transformers import BatchFeature
 from covey.data.media_decoding import Clip, Picture
 from covey.data.media_items import MediaError
 
-PROCESSORS = ("Qwen2VLProcessor", "Qwen2_5_VLProcessor", "Qwen3VLProcessor", "Qwen3OmniMoeProcessor")
 _BICUBIC = 3  # Pillow's number for it
 _TOKENS_PER_FRAME = (128, 768)  # the usual least and most, in Transformers and in Qwen's own tools
 

@@ -28,6 +28,7 @@ from covey.text.engine.engine import Engine, Generator
 from covey.text.engine.paged import Capacity, PagedGenerator
 from covey.text.engine.plain import Batching, PlainGenerator
 from covey.text.engine.requests import Request, Response
+from covey.text.families import family_of
 from covey.text.models import CausalModel, Config, with_attention
 from covey.text.packed import PackedModel
 from covey.text.padded import PaddedModel
@@ -43,9 +44,6 @@ SHORT_PROMPTS, RESPONSE_LENGTH = (5, 19), 4
 
 # Settings that name a distance past which a model behaves differently.
 _SPANS = ("sliding_window", "window_size", "attention_chunk_size", "floor_scale", "keep_window_size", "index_topk")
-
-# By name, since some others let an image's tokens see each other, which a slight image need not show.
-_WITH_MEDIA = ("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_omni_moe_thinker", "idefics3", "smolvlm")
 
 # What models pass to attention that does not change its result.
 _HARMLESS_OPTIONS = {"position_ids", "use_cache", "dropout", "is_causal", "output_attentions", "output_router_logits"}
@@ -77,7 +75,7 @@ def fast_path_obstacle(
     """Why the fast path would get this fp32 model wrong, or None. The model is left as it is."""
     config = model.config.get_text_config()
     try:
-        if probes.prompts and model.config.model_type not in _WITH_MEDIA:
+        if probes.prompts and not family_of(model.config).packs:
             return f"{model.config.model_type} is not among the families whose images covey packs"
         if obstacle := _layer_obstacle(model) or _head_obstacle(model, vocabulary):
             return obstacle

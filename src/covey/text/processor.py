@@ -23,7 +23,7 @@ from covey.data.media_decoding import Clip, Picture, decode_audio, decode_image,
 from covey.data.media_items import Item, MediaError
 from covey.errors import UserError
 from covey.extras import require
-from covey.text import frames
+from covey.text import families, frames
 from covey.text.processor_files import PARTS, ProcessorFiles
 from covey.text.processor_options import SETTING, Options, sort_options
 from covey.text.templates import ChatTemplate
@@ -146,7 +146,7 @@ class Processor:
             parts["feature_extractor"] = transformers.AutoFeatureExtractor.from_pretrained(files.path)
         # The library changes these fields in place, and its class's own size if they have none.
         stills = stills_class.from_dict(copy.deepcopy({"size": stills_class.size, **described["image_processor"]}))
-        takes_videos = whole.__name__ in frames.PROCESSORS
+        takes_videos = families.takes_videos(whole)
         self._options = sort_options(given, config, stills, parts.get("feature_extractor"), takes_videos)
         if changes := self._options.images:
             kept = {name: value for name, value in stills.to_dict().items() if name not in ("min_pixels", "max_pixels")}

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from covey.ranks import ALONE, Ranks
+from covey.text.families import family_of
 from covey.text.models import CausalModel
 
 # By name, and each one tested: a plan does not show what a layer does between its matrices.
@@ -24,8 +25,6 @@ FAMILIES = (
     *("olmo", "olmo2", "olmo3", "cohere", "cohere2", "granite", "glm", "glm4", "starcoder2", "seed_oss"),
     *("exaone4", "ernie4_5", "mixtral", "qwen2_moe", "qwen3_moe", "olmoe", "glm4_moe"),
 )
-# Decoders that exist only inside a vision-language model. Others, such as SmolVLM's, are of the families above.
-VISION_FAMILIES = ("qwen2_5_vl_text",)
 EXPERT_ALIGNMENT = 8  # torch's grouped product wants rows of a multiple of 16 bytes
 
 
@@ -87,7 +86,7 @@ UNCUT = Slice()
 def plan_for(model: CausalModel) -> Plan:
     """For a whole model, with its adapter. It may be a skeleton."""
     config = model.config.get_text_config()
-    if config.model_type not in FAMILIES + VISION_FAMILIES or model.is_remote_code():
+    if not (config.model_type in FAMILIES or family_of(model.config).splits) or model.is_remote_code():
         return WHOLE
     styles, decoder = type(config).base_model_tp_plan or {}, model.get_decoder()
     names = {module: name for name, module in model.named_modules()}
