@@ -148,6 +148,24 @@ def test_n10_too_few_rows_stop_the_run_before_any_worker_starts(recipe, monkeypa
         covey.train(recipe, ["cluster.devices=2", "train.prompts_per_step=9"])
 
 
+@pytest.mark.parametrize(
+    ("wishes", "message"),
+    [
+        ("cluster.devices=3 cluster.sequence_parallel=3", r"\(3\) must divide this model's 4 attention heads"),
+        ("algorithm.advantage=gae critic.path={critic}", r"\(4\) must divide this critic's 6 attention heads"),
+        ("system.path=plain", "system.path=plain cannot split sequences"),
+    ],
+)
+def test_a_split_that_cannot_work_stops_the_run_before_any_worker_starts(
+    recipe, tmp_path, monkeypatch, wishes, message
+):
+    monkeypatch.delattr(Workers, "start")
+    critic = tiny.save_checkpoint(tmp_path / "critic", tiny.make_model("qwen2", num_attention_heads=6))["path"]
+    tiny.make_tokenizer().save_pretrained(critic)
+    with pytest.raises(covey.UserError, match=message):
+        covey.train(recipe, ["cluster.devices=4", "cluster.sequence_parallel=4", *wishes.format(critic=critic).split()])
+
+
 @pytest.mark.slow
 def test_a_save_that_fails_leaves_the_workers_able_to_save(recipe, tmp_path):
     settings = load_recipe(recipe, ["cluster.devices=2", "lora.rank=2"])

@@ -1,4 +1,4 @@
-"""The memory that a pool's roles take."""
+"""Whether a run's models can be divided as it asks, and the memory that a pool's roles take."""
 
 import math
 from dataclasses import replace
@@ -6,9 +6,39 @@ from dataclasses import replace
 import torch
 
 from covey.assemble.text.replica import replica_bytes
-from covey.assemble.text.spec import Spec
+from covey.assemble.text.spec import Blueprint, Spec
+from covey.errors import UserError
+from covey.text import models
 from covey.text.parity import PlainPath
 from covey.training.memory import Footprint, Workload
+
+
+def check_pools(spec: Spec) -> None:
+    """What the models' configs rule out, before any worker is started."""
+    recipe = spec.recipe
+    blueprints = {
+        "policy": [spec.policy],
+        "reference": [spec.policy],
+        "critic": [spec.critic] if spec.critic else [],
+        "teachers": list(spec.teachers.values()),
+    }
+    for pool, size in recipe.cluster.pool_sizes.items():
+        for role in sorted(recipe.roles_in(pool) & blueprints.keys()):
+            for blueprint in blueprints[role]:
+                _check_shardable(blueprint, size, recipe.cluster.sequence_parallel)
+    if recipe.cluster.sequence_parallel > 1 and recipe.system.path == "plain":
+        raise UserError("system.path=plain cannot split sequences. Unset it, or cluster.sequence_parallel.")
+
+
+def _check_shardable(blueprint: Blueprint, num_ranks: int, ways: int) -> None:
+    what = blueprint.source.section
+    if num_ranks > 1 and models.has_separate_experts(blueprint.skeleton):
+        raise UserError(
+            f"This {what} keeps each expert in a module of its own, so ranks would have gradients for different "
+            "weights. Use Transformers' own class for it, whose experts are fused, or one device."
+        )
+    if ways > 1 and (num_heads := blueprint.config.get_text_config().num_attention_heads) % ways:
+        raise UserError(f"cluster.sequence_parallel ({ways}) must divide this {what}'s {num_heads} attention heads.")
 
 
 def pool_workload(

@@ -55,22 +55,22 @@ def build_models(spec: Spec, place: Place) -> Models[TextSample]:
     on_host = place.ranks.first(place_on_host(work.sharded(num_shards), place))
     policy = reference = critic = sampler = None
     if "policy" in has:
-        _check_shardable(spec.policy, plain, team)
+        _check_splits(spec.policy, plain, team)
         with spec.policy.reading(place, dtype):
             policy = _load_policy(spec, place, team, dtype, plain, on_host.optimizer)
         logger.info(f"Training {recipe.model.path} on {describe_path(place.device, dtype, plain)}.")
     logger.info(f"The {place.pool}'s pool has {team.describe()}.")
     if "reference" in has:
-        _check_shardable(spec.policy, plain, team)
+        _check_splits(spec.policy, plain, team)
         with spec.policy.reading(place, dtype):
             reference = _load_frozen(spec, spec.policy, place, team, dtype, plain, on_host.reference)
     if spec.critic and "critic" in has:
-        _check_shardable(spec.critic, critic_plain, team)
+        _check_splits(spec.critic, critic_plain, team)
         with spec.critic.reading(place, dtype):
             critic = _load_critic(spec, spec.critic, place, team, dtype, critic_plain, on_host.optimizer)
     runners = {}
     for name, teacher in teachers.items():
-        _check_shardable(teacher, teacher_paths[name], team)
+        _check_splits(teacher, teacher_paths[name], team)
         with teacher.reading(place, dtype):
             runners[name] = _load_frozen(spec, teacher, place, team, dtype, teacher_paths[name], on_host.reference)
     if "sampler" in has:
@@ -79,19 +79,12 @@ def build_models(spec: Spec, place: Place) -> Models[TextSample]:
     return replace(found, replica_size=replica_size, teachers=teachers_of(spec, runners, place, team))
 
 
-def _check_shardable(blueprint: Blueprint, plain: PlainPath | None, team: Team) -> None:
-    what, ways = blueprint.source.section, team.sequence.size
-    if team.ranks.size > 1 and models.has_separate_experts(blueprint.skeleton):
+def _check_splits(blueprint: Blueprint, plain: PlainPath | None, team: Team) -> None:
+    if team.sequence.size > 1 and plain:
         raise UserError(
-            f"This {what} keeps each expert in a module of its own, so ranks would have gradients for different "
-            "weights. Use Transformers' own class for it, whose experts are fused, or one device."
+            f"This {blueprint.source.section} is on the plain path, which cannot split sequences. "
+            "Unset cluster.sequence_parallel."
         )
-    if ways > 1 and plain:
-        raise UserError(
-            f"This {what} is on the plain path, which cannot split sequences. Unset cluster.sequence_parallel."
-        )
-    if ways > 1 and (num_heads := blueprint.config.get_text_config().num_attention_heads) % ways:
-        raise UserError(f"cluster.sequence_parallel ({ways}) must divide this {what}'s {num_heads} attention heads.")
 
 
 def _hollow(
