@@ -92,12 +92,36 @@ def test_a_view_travels_alone_and_a_shared_object_once():
         ({"devices": 6}, [2, 4], {"policy": [1, 1, 1, 1, 0, 0]}),
         ({"devices": 2, "pools": {"sampler": 4}}, [4, 2], {"policy": [1, 1], "sampler": [0] * 4}),
         ({"devices": 2, "nodes": 2, "pools": {"critic": 2}}, [2, 2], {"policy": [0, 1], "critic": [0, 1]}),
+        ({"devices": 12, "tensor_parallel": 4}, [8, 8], {"policy": [0] * 8 + [1] * 4}),
+        ({"devices": 6, "sequence_parallel": 2}, [4, 4], {"policy": [0] * 4 + [1] * 2}),
+        ({"devices": 4, "tensor_parallel": 4}, [2, 2], {"policy": [0, 0, 1, 1]}),
+        (
+            {"devices": 6, "tensor_parallel": 2, "pools": {"sampler": 2}},
+            [4, 4, 2],
+            {"policy": [0, 0, 0, 1, 1, 1], "sampler": [2, 2]},
+        ),
         ({"devices": 4, "nodes": 2}, [8, 1], None),
         ({"devices": 2, "pools": {"judge": 1}}, [2], None),
     ],
 )
 def test_pools_take_as_few_nodes_as_they_may(settings, capacities, expected):
     assert placement.lay_out(ClusterSettings(**settings), capacities) == expected
+
+
+@pytest.mark.parametrize(
+    ("settings", "device", "resource", "told"),
+    [
+        ({"devices": 8, "tensor_parallel": 4, "sequence_parallel": 2}, "auto", "GPU", None),
+        ({"devices": 8}, "cpu", "CPU", None),
+        ({"devices": 8}, "auto", "CPU", "No node of this Ray cluster has a GPU"),
+        ({"devices": 8, "tensor_parallel": 8}, "auto", "GPU", "is 8, but the nodes of the policy's pool hold 4, 4 of"),
+        ({"devices": 6, "nodes": 2, "sequence_parallel": 2}, "cuda", "GPU", "cluster.sequence_parallel is 2"),
+    ],
+)
+def test_a_placement_that_will_be_slow_is_told(settings, device, resource, told):
+    cluster = ClusterSettings(**settings)
+    doubts = placement.doubts(cluster, device, resource, placement.lay_out(cluster, [4, 4]))
+    assert [told in doubt for doubt in doubts] == ([True] if told else [])
 
 
 @pytest.mark.parametrize(("visible", "name", "index"), [("5", "5", 0), ("4,5,6", "6", 2), (None, "3", 3)])

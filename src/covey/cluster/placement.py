@@ -1,6 +1,7 @@
 """Which node each worker runs on, and holding its device for it."""
 
 import logging
+import math
 import time
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -39,12 +40,29 @@ def lay_out(settings: ClusterSettings, capacities: Sequence[int]) -> Layout | No
     """Deal the devices of nodes that have so many each. None if they do not suffice."""
     free, layout = dict(enumerate(capacities)), {}
     for pool, size in settings.pool_sizes.items():
-        shares = _evenly(size, settings.nodes, free) if pool == "policy" and settings.nodes else _packed(size, free)
+        if pool == "policy" and settings.nodes:
+            shares = _evenly(size, settings.nodes, free)
+        else:
+            shares = _packed_in_runs(size, free, math.lcm(*_splits(settings, pool).values())) or _packed(size, free)
         if shares is None:
             return None
         layout[pool] = [node for node, count in shares.items() for _ in range(count)]
         free = {node: count - shares.get(node, 0) for node, count in free.items()}
     return layout
+
+
+def _splits(settings: ClusterSettings, pool: str) -> dict[str, int]:
+    """By setting, the runs of neighbouring ranks that exchange data in every layer, and so are best on one node."""
+    applies = {
+        "tensor_parallel": pool == settings.pool_of("sampler"),
+        "sequence_parallel": pool not in ("sampler", "judge"),
+    }
+    return {name: math.gcd(getattr(settings, name), settings.pool_sizes[pool]) for name in applies if applies[name]}
+
+
+def _packed_in_runs(size: int, free: Mapping[int, int], run: int) -> dict[int, int] | None:
+    runs = _packed(size // run, {node: count // run for node, count in free.items()})
+    return runs and {node: count * run for node, count in runs.items()}
 
 
 def _evenly(size: int, num_nodes: int, free: Mapping[int, int]) -> dict[int, int] | None:
@@ -109,10 +127,29 @@ def reserved(settings: ClusterSettings, device: str) -> Iterator[Reservation]:
             if not has_told and (reservation is None or waited > _QUIET_SECONDS):
                 logger.info(f"Waiting up to {settings.start_seconds:g} s for {_request(settings, resource)}.")
                 has_told = True
+        for doubt in doubts(settings, device, reservation.resource, reservation.layout):
+            logger.warning(doubt)
         yield reservation
     finally:
         if reservation:
             ray.util.remove_placement_group(reservation.group)
+
+
+def doubts(settings: ClusterSettings, device: str, resource: str, layout: Layout) -> Iterator[str]:
+    """Why a run that is placed like this may be far slower than its user expects."""
+    if device == "auto" and resource == "CPU":
+        yield (
+            "No node of this Ray cluster has a GPU, so the run takes CPU ranks. To wait for nodes that have yet to "
+            "join, set system.device=cuda, or npu."
+        )
+    for pool, nodes in layout.items():
+        for name, run in _splits(settings, pool).items():
+            if any(len(set(nodes[start : start + run])) > 1 for start in range(0, len(nodes), run)):
+                counts = ", ".join(map(str, Counter(nodes).values()))
+                yield (
+                    f"cluster.{name} is {run}, but the nodes of the {pool}'s pool hold {counts} of its devices, so "
+                    "every layer will wait for the network. It is faster if it divides each node's count."
+                )
 
 
 def _resource(device: str, nodes: Sequence[Mapping[str, Any]]) -> str:
