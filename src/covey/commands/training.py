@@ -1,28 +1,21 @@
-"""What `covey train` and `covey check` do with a recipe."""
+"""`covey train`: the run's folder, roles and restarts, around the loop."""
 
-import inspect
 import itertools
 import logging
-import os
 import shlex
-import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from covey import assemble, devices, loop
 from covey.buffer import Buffer
-from covey.errors import RunError, UserError, WorkerError
-from covey.functions import describe_error, load_function
+from covey.commands.functions import naming, step_function
+from covey.commands.machine import explaining_memory, for_this_machine
+from covey.errors import RunError, WorkerError
 from covey.protocols import PolicyLearner
 from covey.recipe import Recipe
-from covey.recipe.cluster import ClusterSettings
-from covey.rewards.scorer import GIVEN_IN_PYTHON
 from covey.run import resume
 from covey.run.checkpoints import Checkpoints
 from covey.run.console import Console
@@ -33,27 +26,12 @@ from covey.run.profiling import Profiler
 from covey.run.requeue import Bookmark
 from covey.run.storage import Checkpoint
 from covey.run.trackers import Trackers
-from covey.stats import in_phase, phases_of
-from covey.step import Run, StepFunction, built_in
+from covey.stats import in_phase
+from covey.step import Run, StepFunction
 from covey.supply import Supply
 
 logger = logging.getLogger(__name__)
 
-_PHASES = {
-    "load": "loading the models",
-    "resume": "loading the checkpoint",
-    "gen": "sampling",
-    "ref": "the reference's pass",
-    "teacher": "a teacher's pass",
-    "values": "the critic's pass",
-    "old_log_prob": "the pass for old log-probabilities",
-    "adv": "computing advantages",
-    "update_critic": "the critic's update",
-    "update_actor": "the policy's update",
-    "update_weights": "handing the weights to the sampler",
-    "testing": "validation",
-    "save_checkpoint": "saving",
-}
 _LOADING_ADVICE = "Stop other programs that use the device, use a smaller model, or train an adapter with lora.rank=32."
 
 
@@ -80,10 +58,10 @@ def train(
 ) -> Path:
     """A translated recipe comes with notices, a way to `spell` warnings in its user's terms, and workers' variables."""
     if reward is not None:
-        recipe = _naming(reward, "reward", "reward.function", recipe)
+        recipe = naming(reward, "reward", "reward.function", recipe)
     if step is not None:
-        recipe = _naming(step, "step", "train.step_function", recipe)
-    step = _step_function(recipe, step)
+        recipe = naming(step, "step", "train.step_function", recipe)
+    step = step_function(recipe, step)
     console = Console(spell)
     for notice in notices:
         console.print(f"Notice: {notice}")
@@ -91,39 +69,14 @@ def train(
     recipe = bookmark.follow(recipe)
     resume.check_not_verls(recipe)  # before the lock, which is a file
     with console.attached(), RunFolder.claim(recipe) as folder:
-        recipe, start = resume.find_start(_for_this_machine(recipe))
+        recipe, start = resume.find_start(for_this_machine(recipe))
         with assemble.prepare(recipe, reward) as preparation:
             logger.info(f"The run folder is {folder.path}, and the seed is {recipe.seed}.")
             if start:
                 resume.describe_start(recipe, start, preparation.plan.num_steps)
-            try:
+            with explaining_memory(preparation.memory_advice, _LOADING_ADVICE):
                 _run_with_restarts(_Job(preparation, step, folder, console, environment or {}, bookmark), start)
-            except torch.OutOfMemoryError as error:
-                raise RunError(_out_of_memory(error, preparation.memory_advice)) from error
     return folder.path
-
-
-def _for_this_machine(recipe: Recipe) -> Recipe:
-    """A command that was written for eight GPUs still runs on a laptop, unless it insists on a kind of device."""
-    cluster = recipe.cluster
-    has_joined = "ray" in sys.modules and sys.modules["ray"].is_initialized()  # the user's own program has
-    may_be_elsewhere = has_joined or os.environ.get("RAY_ADDRESS") or (cluster.nodes or 1) > 1
-    if not cluster.has_workers or recipe.system.device != "auto" or may_be_elsewhere or devices.count():
-        return recipe
-    train, without = recipe.train, ""
-    if train.max_lag and recipe.serves_judge:  # which can no longer have a pool
-        train, without = train.model_copy(update={"max_lag": 0}), ", with no lag"
-    logger.warning(
-        f"This run asks for {sum(cluster.pool_sizes.values())} devices, but this machine has no GPU, so it runs in one "
-        f"process{without}. For that many CPU ranks, set system.device=cpu. To use a Ray cluster, set RAY_ADDRESS."
-    )
-    return recipe.model_copy(update={"cluster": ClusterSettings(), "train": train})
-
-
-def _out_of_memory(error: torch.OutOfMemoryError, advice: str) -> str:
-    phase = next((phase for phase in phases_of(error) if phase in _PHASES), None)
-    where, amounts = f" in {_PHASES[phase]}" if phase else "", ". ".join(str(error).split(". ")[:3])
-    return f"Memory ran out{where}. {amounts}. {_LOADING_ADVICE if phase in ('load', 'resume') else advice}"
 
 
 def _run_with_restarts(job: _Job, start: Checkpoint | None) -> None:
@@ -220,43 +173,3 @@ def _as_warning() -> Iterator[None]:
         raise  # with the workers gone, nothing more can be saved
     except RunError as error:
         logger.warning(error)
-
-
-def check(recipe: Recipe) -> None:
-    _step_function(recipe)
-    resume.check_not_verls(recipe)
-    with Console().attached(), ExitStack() as stack:
-        recipe, start = resume.find_start(recipe)
-        preparation = stack.enter_context(assemble.prepare(recipe))
-        if start:
-            resume.describe_start(recipe, start, preparation.plan.num_steps)
-        preparation.report()
-        logger.info("The recipe is ready to train.")
-
-
-def _naming(function: Callable[..., Any], argument: str, setting: str, recipe: Recipe) -> Recipe:
-    """Record the function in the recipe, so that running that again cannot fall back on the built-in one."""
-    if not callable(function):
-        raise UserError(f"`{argument}` should be a function, but is {function!r}. To name a file, set {setting}.")
-    name = f"{GIVEN_IN_PYTHON} {getattr(function, '__qualname__', type(function).__name__)}"
-    section, key = setting.split(".")
-    return recipe.model_copy(update={section: getattr(recipe, section).model_copy(update={key: name})})
-
-
-def _step_function(recipe: Recipe, given: StepFunction | None = None) -> StepFunction:
-    name = recipe.train.step_function
-    if not name or recipe.validation.only:
-        return partial(built_in, recipe.train)
-    if given is None and name.startswith(GIVEN_IN_PYTHON):
-        raise UserError(
-            f"This recipe's step, {name}, was given to covey.train() as a function. "
-            "Give it again, or set train.step_function to file.py:name."
-        )
-    try:
-        function = given or load_function(name)
-        inspect.signature(function).bind("step")
-    except Exception as error:  # loading runs the user's code
-        raise UserError(f"Cannot use {name} as a function of one covey.Step: {describe_error(error)}.") from None
-    if inspect.iscoroutinefunction(function):
-        raise UserError(f"The step function {name} is async. Make it a plain one; its calls all block.")
-    return function
