@@ -24,7 +24,7 @@ from covey.recipe.notices import diffusion_notices
 from covey.rewards.images.scorer import ImageScorer, check_rows, may_ask_judge
 from covey.run.console import excerpt
 from covey.training import memory
-from covey.types import Failure
+from covey.types import Failure, Row
 
 logger = logging.getLogger(__name__)
 
@@ -36,16 +36,20 @@ class Preparation(Spec):
     judge: JudgeServer | None
 
     needs_baselines: ClassVar[bool] = False
+    scores_training: ClassVar[bool] = True
     memory_advice: ClassVar[str] = (
         "Lower system.micro_batch_images, or set system.recompute=true. For drawing, lower system.sampler_images. "
         "A judge can run elsewhere, through judge.url."
     )
 
+    def render(self, row: Row) -> str:
+        return self.wording.positive(row)
+
     def report(self) -> None:
         """What `covey check` shows."""
         row, settings = self.plan.train_rows[0], self.recipe.denoising
         logger.info(f"The model is a {self.family.pipeline_class}. The first prompt is from {row.place}:")
-        logger.info(f"  {excerpt(self.wording.positive(row), 1000)}")
+        logger.info(f"  {excerpt(self.render(row), 1000)}")
         if self.judge:
             logger.info("The reward was not tried, because that needs the judge's weights.")
         elif isinstance(self.scorer, ImageScorer):
@@ -90,7 +94,8 @@ def prepare(recipe: Recipe, reward: Callable[..., Any] | None = None) -> Iterato
                 judge = stack.enter_context(closing(JudgeServer(Judge(recipe))))
                 address = recipe.judge.model_copy(update={"url": judge.url})
             scorer = stack.enter_context(closing(ImageScorer(recipe.reward, address, _pixels, reward)))
-        logger.info(plan.describe())
+        if not recipe.validation.only:
+            logger.info(plan.describe())
         for notice in diffusion_notices(recipe):
             logger.warning(notice)
         yield Preparation(recipe, plan.sizes, family, wording, adapter, plan, scorer, judge)

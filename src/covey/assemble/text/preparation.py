@@ -13,7 +13,7 @@ from covey.algorithms.annotators import Advantages
 from covey.algorithms.objectives import PolicyLoss
 from covey.assemble.text.datasets import read_rows
 from covey.assemble.text.episodes import check_template, with_episodes
-from covey.assemble.text.pools import pool_workload
+from covey.assemble.text.pools import check_pools, pool_workload
 from covey.assemble.text.scoring import Scoring, prepare_scoring
 from covey.assemble.text.spec import Blueprint, Spec, read_blueprints, read_teachers
 from covey.assemble.text.supervised import plan_examples, read_examples, report_example
@@ -30,6 +30,7 @@ from covey.text import models
 from covey.text.tokenizer import Tokenizer
 from covey.training import memory
 from covey.training.memory import Placement
+from covey.types import Row
 
 logger = logging.getLogger(__name__)
 
@@ -50,11 +51,15 @@ class Preparation(Spec):
             f"sampling.max_response_length or system.micro_batch_tokens, {offload}"
         )
 
+    def render(self, row: Row) -> str:
+        """Its prompt, as the model sees it."""
+        return self.tokenizer.decode_prompt(row.prompt_ids.tolist(), verbatim=True)
+
     def report(self) -> None:
         """What `covey check` shows."""
         recipe, plan, row = self.recipe, self.plan, self.plan.train_rows[0]
         logger.info(f"The longest prompt has {plan.longest_prompt:,} tokens. The first is from {row.place}:")
-        logger.info(f"  {excerpt(self.tokenizer.decode_prompt(row.prompt_ids.tolist(), verbatim=True), 1000)}")
+        logger.info(f"  {excerpt(self.render(row), 1000)}")
 
         if not self.scoring:
             report_example(row, self.tokenizer)
@@ -115,10 +120,12 @@ def prepare(recipe: Recipe, reward: Callable[..., Any] | None = None) -> Iterato
         preparation = Preparation(
             recipe, plan.sizes, policy, critic, teachers, tokenizer, advantages, loss, plan, scoring, scores_training
         )
+        check_pools(preparation)
         check_teachers(preparation, plan.train_rows)
         if scoring:
             scoring.wait_until_ready()
-        logger.info(plan.describe())
+        if not recipe.validation.only:
+            logger.info(plan.describe())
         arguments = advantages.formula.asks_for | loss.formula.asks_for
         for notice in text_notices(recipe, has_own_reward, arguments, has_media=bool(media.anywhere)):
             logger.warning(notice)
@@ -128,7 +135,7 @@ def prepare(recipe: Recipe, reward: Callable[..., Any] | None = None) -> Iterato
 
 def _scores_training(recipe: Recipe, dataset: Dataset, has_own_reward: bool) -> bool:
     """Distillation that learns from no rewards still logs them, if there is something to give them."""
-    if recipe.is_supervised:
+    if recipe.is_supervised or recipe.validation.only:
         return False
     if recipe.learns_from_rewards or has_own_reward or recipe.reward_model.path:
         return True

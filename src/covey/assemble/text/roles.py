@@ -20,7 +20,7 @@ from covey.assemble.text.outside import vllm_generator
 from covey.assemble.text.preparation import Preparation
 from covey.assemble.text.spec import Spec
 from covey.assemble.text.teachers import load_teachers, teachers_of
-from covey.protocols import Annotator, Models, PolicyLearner, Roles, Sampler, Stateful
+from covey.protocols import Annotator, Models, PolicyLearner, Roles, Sampler, Scorer, Stateful
 from covey.ranks import Place
 from covey.text import models, parity
 from covey.text.critic import Critic
@@ -124,9 +124,15 @@ def compose(preparation: Preparation, models: Models[TextSample]) -> Roles[TextS
         annotators.append(("adv", Correction(recipe.correction, Column.OLD_LOGPROB)))
     if recipe.learns_from_rewards:
         annotators.append(("adv", preparation.advantages))
-    scorer, visitors = preparation.scoring.scorer(), preparation.scoring.visitors()
+    scorer, visitors = scorer_of(preparation), preparation.scoring.visitors()
     roles = Roles(models.sampler, scorer, annotators, policy, models.critic, stateful, visitors, models.reference)
-    return roles if preparation.scores_training else replace(roles, scorer=InValidation(scorer), scores_training=False)
+    return replace(roles, scores_training=preparation.scores_training)
+
+
+def scorer_of(preparation: Preparation) -> Scorer[TextSample]:
+    assert preparation.scoring
+    scorer = preparation.scoring.scorer()
+    return scorer if preparation.scores_training else InValidation(scorer)
 
 
 def _supervised_roles(
