@@ -120,11 +120,12 @@ class Job:
         return path.read_text() if path.exists() else ""
 
     def has_ended(self):
-        return self["JobState"] not in ("PENDING", "RUNNING", "COMPLETING")
+        """A job passes through many other states, such as SIGNALING for a moment when it is pre-empted."""
+        return self["JobState"] in ("COMPLETED", "FAILED", "CANCELLED", "TIMEOUT", "NODE_FAIL", "OUT_OF_MEMORY")
 
     def wait_for(self, condition):
         wait_until(lambda: condition() or self.has_ended(), explain=self.output)
-        assert condition(), self.output()
+        assert condition(), f"The job is {self['JobState']}.\n{self.output()}"
 
     def wait_until_requeued(self, count):
         self.wait_for(lambda: (self["Restarts"], self["JobState"]) == (str(count), "PENDING"))
