@@ -12,7 +12,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from covey import devices
-from covey.kernels.triton import decode_attention, logprobs, packed_attention, projections, rows, sampling
+from covey.kernels.triton import decode_attention, joint_heads, logprobs, packed_attention, projections, rows, sampling
 from covey.kernels.vocabulary import Vocabulary
 
 # Cards before Hopper take another tuning. It is compiled for sm90 too, so the kernels that both share compile once.
@@ -86,12 +86,15 @@ def the_rest(dtype, dim, window, softcap):
     for norms in (None, (weight, weight)):
         rows.rotate(*heads(dtype, dim), weight, weight, norms, 0.1)
 
+    states, turns = torch.zeros(1, 9, 24, dim, dtype=dtype), torch.zeros(18, dim)
+    joint_heads.backward(joint_heads.forward(states, states, weight, turns, 0.1), states, states, weight, turns, 0.1)
+
 
 triton.runtime.driver.set_active(card := AbsentCard())
 devices.num_processors = lambda _: 132
 devices.is_hopper_class = lambda _: card.name == "sm90"
 devices.can_choose_pointers = lambda _: not card.name.startswith("gfx")
-for module in (decode_attention, logprobs, packed_attention, projections, rows, sampling):
+for module in (decode_attention, joint_heads, logprobs, packed_attention, projections, rows, sampling):
     for name in [name for name in vars(module) if name.endswith("_kernel")]:
         setattr(module, name, CompileOnly(getattr(module, name)))
 

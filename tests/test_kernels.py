@@ -16,6 +16,7 @@ from torch.utils._pytree import tree_leaves
 from covey import devices
 from covey.kernels import layer, logprobs
 from covey.kernels.decode_attention import PAGE_SIZE, LayerCache, Paging, decode_attention
+from covey.kernels.joint_heads import join_heads
 from covey.kernels.packed_attention import Packing, Segment, packed_attention
 from covey.kernels.sampling import Controls, sample, torch_sample
 from covey.kernels.vocabulary import Vocabulary
@@ -105,6 +106,28 @@ def test_decode_attention_reads_and_extends_scattered_pages(
         new = [torch.stack([sequence[i][step - 2] for sequence in sequences]).to(kernel_device) for i in range(3)]
         output = decode_attention(*new, cache, paging, 0.3, window, softcap)
         assert_near(output, torch.stack([x[step - 2] for x in expected]), dtype)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("num_text", "heads", "dim"), [(1, 3, 12), (4, 2, 16), (2, 24, 128)])
+def test_joined_heads_equal_a_norm_and_a_complex_product(kernel_device, dtype, num_text, heads, dim):
+    inputs = [torch.randn(size).to(dtype) for size in ((2, num_text, heads, dim), (2, 3, heads, dim), (2, dim))]
+    turns = torch.polar(torch.ones(()), 6 * torch.rand(num_text + 3, dim // 2))
+    grad_output = torch.randn(2, num_text + 3, heads, dim).to(dtype)
+
+    *streams, norms = exact = [x.double().requires_grad_() for x in inputs]
+    normed = [x / (x.square().mean(-1, keepdim=True) + 0.1).sqrt() * w for x, w in zip(streams, norms, strict=True)]
+    pairs = torch.view_as_complex(torch.cat(normed, 1).unflatten(-1, (-1, 2)))
+    expected = torch.view_as_real(pairs * turns[:, None]).flatten(-2)
+    expected.backward(grad_output.double())
+
+    ours = [x.to(kernel_device).requires_grad_() for x in inputs]
+    output = join_heads(*ours, torch.view_as_real(turns).flatten(1).to(kernel_device), 0.1)
+    output.backward(grad_output.to(kernel_device))
+
+    assert_near(output, expected, dtype)
+    for actual, wanted in zip(ours, exact, strict=True):
+        assert_near(actual.grad, wanted.grad, dtype)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

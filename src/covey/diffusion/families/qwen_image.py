@@ -1,24 +1,22 @@
 """Qwen-Image."""
 
 import copy
-import warnings
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from covey import devices
 from covey.data.ocr import SYSTEM_PROMPT
 from covey.diffusion.families.family import Family, Messages, Text, check_size, dynamic_shift
+from covey.diffusion.families.qwen_attention import fuse_attention
 from covey.diffusion.source import Pipeline, Source, Transformer
 from covey.errors import UserError
 from covey.recipe.diffusion import DenoisingSettings
 
 NUM_TEMPLATE_TOKENS = 34  # that come before the user's words, and that the transformer was trained without
 MOST_TEXT_TOKENS = 1024
-
-# Its rotary embedding is complex. A version in real numbers, which does compile, measured no faster.
-warnings.filterwarnings("ignore", "Torchinductor does not support code generation for complex operators")
 
 
 class QwenImage(Family):
@@ -100,6 +98,8 @@ class QwenImage(Family):
     def specialize(self, transformer: Transformer, sigmas: Tensor) -> None:
         for layer in (transformer.img_in, transformer.txt_in):
             layer.register_forward_hook(_like_a_blocks_output)
+        if devices.runs_triton(transformer.device):
+            fuse_attention(transformer)
         self._tabulate(transformer, sigmas)
 
     @torch.no_grad()
