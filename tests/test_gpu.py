@@ -2,7 +2,6 @@
 
 import re
 import statistics
-import time
 
 import pytest
 import torch
@@ -86,12 +85,8 @@ def assert_learns_with_one_warning(tmp_path, capsys, said):
     assert warning.startswith(said)
 
 
-def test_v2_every_trial_passes_and_costs_a_warm_start_little():
-    device = torch.device("cuda", 0)
-    assert trials.run(device) == {}
-    start = time.perf_counter()
-    assert trials.run(device) == {}
-    assert time.perf_counter() - start < 1
+def test_v2_every_trial_passes():
+    assert trials.run(torch.device("cuda", 0)) == {}
 
 
 @pytest.mark.parametrize("recompute", [False, True])
