@@ -237,7 +237,7 @@ def test_n3_a_trainer_at_another_temperature_sets_off_the_default_warning(recipe
     with tiny.assembled(recipe) as parts:
         parts.roles.policy.model.model.temperature = 1.3
         metrics = parts.roles.policy.update([parts.groups()], step=1)
-    Alerts(parts.plan.recipe.run.max_sampler_kl).check_metrics({name: stat.value for name, stat in metrics.items()})
+    Alerts(parts.plan.recipe, {}).check_metrics(1, {name: stat.value for name, stat in metrics.items()})
     assert "The sampler and the trainer disagree" in caplog.text
 
 

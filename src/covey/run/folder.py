@@ -20,10 +20,11 @@ from safetensors import SafetensorError
 from covey.errors import RunError, UserError
 from covey.recipe import Recipe
 from covey.recipe.loading import to_yaml
+from covey.report import ADVANTAGES, MAX_LINES, PAGE
 from covey.run.lock import locked
 from covey.run.shelf import BEST, LATEST, Shelf
 from covey.run.trackers.file import metrics_line
-from covey.types import Attachment, Group, T
+from covey.types import Attachment, Column, Group, T
 from covey.version import __version__
 
 logger = logging.getLogger(__name__)
@@ -90,8 +91,8 @@ class RunFolder:
                 history = self._rewind(step)
             else:
                 history = {}
-                if results := _results(self.path):
-                    self._set_aside([LATEST, BEST, *results, "trackers", PROFILES])
+                if (results := _results(self.path)) or (self.path / PAGE).exists():
+                    self._set_aside([LATEST, BEST, *results, "trackers", PROFILES, PAGE, ADVANTAGES])
             self.shelf.sweep()
             _replace(self.path / "recipe.yaml", _resolved(recipe, self.path))
         return history
@@ -113,23 +114,17 @@ class RunFolder:
             _replace(self._metrics_path, "".join(itertools.starmap(metrics_line, history.items())))
 
     def dump(self, folder: Path, step: int, groups: Sequence[Group[T]]) -> dict[T, Path]:
-        """One line for each response, in the order drawn. Returns where the outputs that are files went."""
-        scored = [(g.draw, sample, score) for g in groups for sample, score in zip(g.samples, g.scores, strict=True)]
-        files = {}
         with self._writing():
-            folder.mkdir(parents=True, exist_ok=True)
-            with (folder / f"{step}.jsonl").open("wb", buffering=2**20) as file:
-                for row, (draw, sample, score) in enumerate(scored):
-                    record = sample.record()
-                    if not isinstance(output := record["output"], str) and isinstance(output, Attachment):
-                        (folder / str(step)).mkdir(exist_ok=True)
-                        files[sample] = output.save(folder.absolute() / str(step) / str(row))
-                        record["output"] = str(files[sample])
-                    rest = {"gts": _plain(draw.row.ground_truth), "score": score.value}
-                    rest |= {"reward": score.value} if draw.validation else {}
-                    file.write(_json_line({**score.details, **record, **rest, "step": step, "uid": draw.index}))
-                    time.sleep(0)  # or a thread that is launching kernels would wait 5 ms for the interpreter each time
-        return files
+            return write_samples(folder / f"{step}.jsonl", step, groups)
+
+    def dump_advantages(self, step: int, groups: Sequence[Group[T]]) -> None:
+        """For the page: those of the responses that it can show. A dump has only what is the same on any machine."""
+        if not groups or Column.ADVANTAGE not in groups[0].columns:
+            return
+        means = list(itertools.islice(itertools.chain.from_iterable(map(_mean_advantages, groups)), MAX_LINES))
+        with suppress(OSError):  # the page does without, and is the one to tell of a folder that cannot be written
+            (self.path / ADVANTAGES).mkdir(exist_ok=True)
+            (self.path / ADVANTAGES / f"{step}.json").write_bytes(_json_line(means))
 
     def save_model(self, export: Callable[[Path], None], finished: bool) -> None:
         """It takes the place of any that this run saved before it was resumed."""
@@ -150,10 +145,13 @@ class RunFolder:
         attachments = [path.with_suffix("") for path in dumps]
         if later := [self.shelf.path(other).name for other in self.shelf.steps() if other > step]:
             names = [str(path.relative_to(self.path)) for path in (*dumps, *attachments)]
-            self._set_aside([*names, *_MODELS, *later], copied=["metrics.jsonl"])
+            self._set_aside([*names, *_MODELS, *later], copied=["metrics.jsonl", PAGE])
         for path, its_files in zip(dumps, attachments, strict=True):
             shutil.rmtree(its_files, ignore_errors=True)
             path.unlink(missing_ok=True)
+        for path in self.path.glob(f"{ADVANTAGES}/*.json"):
+            if path.stem.isdecimal() and int(path.stem) > step:
+                path.unlink()
         history = {logged: values for logged, values in _read_metrics(self._metrics_path) if logged <= step}
         self.rewrite_metrics(history)
         return history
@@ -175,6 +173,25 @@ class RunFolder:
             yield
         except (OSError, SafetensorError) as error:
             raise RunError(f"Cannot write in {self.path}: {error}.") from error
+
+
+def write_samples(path: Path, step: int, groups: Sequence[Group[T]]) -> dict[T, Path]:
+    """One line for each response, in the order drawn. Returns where the outputs that are files went, beside `path`."""
+    scored = [(g.draw, sample, score) for g in groups for sample, score in zip(g.samples, g.scores, strict=True)]
+    files, attachments = {}, path.absolute().with_suffix("")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("wb", buffering=2**20) as file:
+        for row, (draw, sample, score) in enumerate(scored):
+            record = sample.record()
+            if not isinstance(output := record["output"], str) and isinstance(output, Attachment):
+                attachments.mkdir(exist_ok=True)
+                files[sample] = output.save(attachments / str(row))
+                record["output"] = str(files[sample])
+            rest = {"gts": _plain(draw.row.ground_truth), "score": score.value}
+            rest |= {"reward": score.value} if draw.validation else {}
+            file.write(_json_line({**score.details, **record, **rest, "step": step, "uid": draw.index}))
+            time.sleep(0)  # or a thread that is launching kernels would wait 5 ms for the interpreter each time
+    return files
 
 
 def _results(path: Path) -> list[str]:
@@ -216,12 +233,18 @@ def _resolved(recipe: Recipe, path: Path) -> str:
     return to_yaml(settings)
 
 
+def _mean_advantages(group: Group[T]) -> list[float]:
+    """Over the positions that each response learns from."""
+    advantages, mask = group.columns[Column.ADVANTAGE].float().numpy(), group.columns[Column.MASK].numpy()
+    return (advantages.sum(1, dtype=float, where=mask) / mask.sum(1).clip(min=1)).tolist()
+
+
 def _plain(value: Any) -> Any:
     """In JSON's own types. What JSON has no form for becomes its `str`."""
     return value if value is None or isinstance(value, str) else json.loads(json.dumps(value, default=str))
 
 
-def _json_line(values: Mapping[str, Any]) -> bytes:
+def _json_line(values: Mapping[str, Any] | list[float]) -> bytes:
     try:
         return pydantic_core.to_json(values) + b"\n"  # several times as quick as `json` on lists of ids
     except pydantic_core.PydanticSerializationError:

@@ -11,7 +11,7 @@ from covey.recipe import Recipe
 from covey.run.alerts import Alerts
 from covey.run.console import CORE, Console, excerpt
 from covey.run.folder import History, RunFolder
-from covey.run.summaries import rates, training_metrics, validation_metrics
+from covey.run.summaries import HOST_PEAK, host_peak, rates, training_metrics, validation_metrics
 from covey.run.trackers import Trackers
 from covey.stats import Metrics, merge
 from covey.types import Draw, Group, Row, T
@@ -40,7 +40,7 @@ class Journal:
         """`history` has the steps that were logged before a restart."""
         self._recipe, self._folder, self._console, self._trackers = recipe, folder, console, trackers
         self._history, self._on_step = history, on_step
-        self._alerts = Alerts(recipe.run.max_sampler_kl, recipe.is_supervised or bool(recipe.distillation.teachers))
+        self._alerts = Alerts(recipe, history)
         self._examples: dict[int, list[tuple[Row, _Shown | None]]] = {}  # the first validation's, and the latest's
         self._results: dict[str, dict[int, float]] = {}  # each core validation metric, by step
         for step, values in history.items():
@@ -65,9 +65,11 @@ class Journal:
             yield
             return
         with ThreadPoolExecutor(1, "covey-dump") as thread:
-            written = thread.submit(self._dump, settings.samples_dir, "samples", step, groups)
+            samples = thread.submit(self._dump, settings.samples_dir, "samples", step, groups)
+            advantages = thread.submit(self._folder.dump_advantages, step, groups)
             yield
-        written.result()
+        samples.result()
+        advantages.result()
 
     def record_validation(self, step: int, groups: Sequence[Group[T]]) -> Metrics:
         if self._recipe.is_supervised:  # its responses are the data's, so there are none to show
@@ -103,15 +105,16 @@ class Journal:
         values = {name: stat.value for name, stat in metrics.items()}
         if "timing_s/step" in values:
             values |= rates(values, sum(self._recipe.cluster.pool_sizes.values()))
+            values[HOST_PEAK] = max(values.get(HOST_PEAK, 0), host_peak())
             self._on_step()
         values = dict(sorted(values.items()))
         if earlier:  # a resumed run's first validation joins that step's record
             self._folder.rewrite_metrics({**self._history, step: earlier | values})
         else:
             self._folder.append_metrics(step, values)
+        self._alerts.check_metrics(step, values)
         self._console.show_step(step, values)
         self._trackers.log(step, values)
-        self._alerts.check_metrics(values)
         self._note_results(step, values)
         return earlier | values
 

@@ -1,5 +1,7 @@
 """Groups -> metrics, under verl's names."""
 
+import resource
+import sys
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
@@ -8,11 +10,12 @@ from itertools import repeat
 import numpy as np
 
 from covey.algorithms.masked import picked
+from covey.report.diagnoses import STALENESS
 from covey.stats import Metrics, Reduction, Stat, merge, prefixed, spread, summed
 from covey.types import Column, Group, Score, T, stack
 
 BOOTSTRAP_ROUNDS = 1000
-STALENESS = "training/off_policy/trajectory_staleness"
+HOST_PEAK = "perf/max_host_memory_gb"
 
 
 def training_metrics(groups: Sequence[Group[T]]) -> Metrics:
@@ -46,6 +49,11 @@ def rates(values: Mapping[str, float], num_devices: int) -> dict[str, float]:
     per_image = {f"timing_per_image_ms/{name}": 1000 * phases[name] / num_images for name in phases if num_images}
     done = num_images or values.get("perf/total_num_tokens", 0)
     return {"perf/time_per_step": seconds, "perf/throughput": done / seconds / num_devices, **per_image}
+
+
+def host_peak() -> float:
+    """The most of the host's memory that this process has held, in GiB."""
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2 ** (30 if sys.platform == "darwin" else 20)
 
 
 def _after_penalty(group: Group[T]) -> list[float]:
