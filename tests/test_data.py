@@ -61,14 +61,14 @@ def test_every_form_of_a_file_gives_the_same_rows(tmp_path, name, content):
         ("a.jsonl", LINES + "3", "line 4 should be an object"),
         ("a.jsonl", LINES.encode("latin-1", "replace"), "line 1 is not UTF-8"),
         ("a.jsonl", "\n", "has no rows"),
-        ("a.json", '[{"question": "x"}]', "row 1 has no 'prompt'. Its columns are 'question'. Set data.prompt_key"),
+        ("a.json", '[{"text": "x"}]', "row 1 has no 'prompt'. Its columns are 'text'. Set data.prompt_key"),
         ("a.jsonl", '{"prompt": " "}', "the prompt is empty"),
         ("a.jsonl", '{"prompt": [{"role": "user", "content": ""}]}', "the prompt is empty"),
         ("a.jsonl", '{"prompt": [{"role": "user"}]}', "should be text, or a list"),
         ("a.jsonl", '{"prompt": "x", "reward_model": "4"}', "'reward_model' should be an object"),
         ("a.jsonl", '{"prompt": "x", "images": ["a.png"]}', "has images"),
         ("a.parquet", LINES, "not a Parquet file"),
-        ("a.csv", "prompt\nx", "Data files end in"),
+        ("a.txt", "prompt\nx", "Data files end in"),
     ],
 )
 def test_a_bad_file_is_explained(tmp_path, name, content, message):

@@ -1,7 +1,9 @@
 """`--config-path` and `--config-name` -> the values in the user's own config files, composed by Hydra."""
 
+import itertools
 import os
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +15,7 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from covey.errors import UserError
+from covey.recipe.bounds import read_yaml
 
 # What verl's own config picks in each of its groups. Together they are its defaults, which the key tables have.
 _STOCK_OPTIONS = {
@@ -57,10 +60,12 @@ def read_config(folder: str | None, name: str | None, home: str, base: str) -> d
     for group, options in _STOCK_OPTIONS.items():
         for option in options:
             store.store(option, {}, group=group)
+    root = path.parents[name.count("/")]
     try:
+        _check_limits(path, [root], set())
         if not OmegaConf.load(path):
             raise UserError(f"{path} is empty. It should hold sections of settings, such as `data:` and `trainer:`.")
-        with warnings.catch_warnings(), initialize_config_dir(str(path.parents[name.count("/")]), version_base=None):
+        with warnings.catch_warnings(), initialize_config_dir(str(root), version_base=None):
             warnings.simplefilter("ignore")  # such as that hydra.searchpath names verl's source, which is not here
             tree = OmegaConf.to_container(compose(name))
     except MissingConfigException as error:
@@ -72,6 +77,30 @@ def read_config(folder: str | None, name: str | None, home: str, base: str) -> d
         raise UserError(f"Cannot read {path} as a config in UTF-8: {' '.join(str(error).split())[:400]}") from None
     assert isinstance(tree, dict)
     return {str(key): value for key, value in tree.items()}
+
+
+def _check_limits(path: Path, roots: list[Path], seen: set[Path]) -> None:
+    """Of this file, and of every one that Hydra may take its `defaults` to name."""
+    seen.add(path)
+    tree = yaml.compose(read_yaml(path), yaml.SafeLoader)
+    sections = {str(key.value): node for key, node in tree.value} if isinstance(tree, yaml.MappingNode) else {}
+    searched = [word for word in _words(sections.get("hydra")) if word.startswith("file://")]
+    roots = [*roots, *(Path(word.removeprefix("file://")) for word in searched)]
+    for folder, name in itertools.product((path.parent, *roots), list(_words(sections.get("defaults")))):
+        other = (folder / f"{name.lstrip('/').removesuffix('.yaml')}.yaml").resolve()
+        if other not in seen and other.is_file():
+            _check_limits(other, roots, seen)
+
+
+def _words(node: yaml.Node | None, group: str = "") -> Iterator[str]:
+    """The texts in it. An entry such as `optional group@package: option` gives `group/option` as well."""
+    if isinstance(node, yaml.ScalarNode):
+        yield from (node.value.partition("@")[0], f"{group}/{node.value}")
+    elif isinstance(node, yaml.SequenceNode):
+        yield from (word for inner in node.value for word in _words(inner, group))
+    elif isinstance(node, yaml.MappingNode):
+        for key, inner in node.value:
+            yield from _words(inner, str(key.value).partition("@")[0].rpartition(" ")[2])
 
 
 def _find(home: str, folder: str, name: str) -> Path | None:

@@ -2,6 +2,8 @@
 
 import argparse
 import copy
+import itertools
+import re
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -15,6 +17,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from covey.compat.config_files import MissingConfigError, read_config
 from covey.errors import UserError
+from covey.recipe.bounds import check_depth, check_references
 
 Key = tuple[str, ...]  # not dotted text, since a map's own keys may hold dots
 
@@ -27,7 +30,9 @@ class Command:
         OmegaConf.register_new_resolver("now", lambda pattern: time.strftime(pattern), use_cache=True, replace=True)
         OmegaConf.register_new_resolver("hydra", lambda key: {"runtime.cwd": str(Path.cwd())}[key], replace=True)
         self.given = {".".join(key): value for key, value in given.items()}  # as written
-        self._tree = OmegaConf.create(_nested({**{_split(key): value for key, value in defaults.items()}, **given}))
+        tree = _nested({**{_split(key): value for key, value in defaults.items()}, **given})
+        check_references(tree, "The command")
+        self._tree = OmegaConf.create(tree)
 
     def __getitem__(self, key: str) -> Any:
         try:
@@ -60,6 +65,8 @@ def parse(arguments: Sequence[str], program: Program) -> Command:
         command = Command(given, program.defaults)
     except OmegaConfBaseException as error:
         raise UserError(f"Cannot read the value of {error.full_key}: {str(error).splitlines()[0]}") from None
+    except RecursionError:
+        raise UserError("A value has too many ${...} within one another. Write it out.") from None
     program.check_features(command)  # which tells the user more than that a file of verl's is not here
     if missing:
         raise missing
@@ -79,6 +86,7 @@ def _parse_arguments(arguments: Sequence[str]) -> tuple[argparse.Namespace, list
     found = flags.parse_intermixed_args([argument for argument in arguments if argument.strip()])
     parser, overrides = OverridesParser.create(), []
     for text in found.overrides:
+        check_depth(_depth(text), f"{text:.80}")
         try:
             (override,) = parser.parse_overrides([text])
         except HydraException as error:
@@ -90,6 +98,14 @@ def _parse_arguments(arguments: Sequence[str]) -> tuple[argparse.Namespace, list
             raise UserError(f"{text!r} is a sweep, and covey does one run. For a list, put [ ] around the values.")
         overrides.append(override)
     return found, overrides
+
+
+def _depth(override: str) -> int:
+    """The parsers call themselves for each level. Brackets within quotes are text."""
+    key, _, value = override.partition("=")
+    bare = re.sub(r"""(["'])(?:\\.|(?!\1)[^\\])*+\1""", "", value)
+    steps = (1 if bracket in "[{(" else -1 for bracket in re.findall(r"[][{}()]", bare))
+    return key.count(".") + max(itertools.accumulate(steps), default=0)
 
 
 def _apply(override: Override, given: dict[Key, Any], program: Program) -> None:
@@ -111,10 +127,12 @@ def _apply(override: Override, given: dict[Key, Any], program: Program) -> None:
 
 def _assign(given: dict[Key, Any], key: Key, value: Any) -> None:
     """A map merges. Anything else replaces what was there."""
-    for leaf_key, leaf in _leaves(key, value):
-        for other in [other for other in given if _is_within(leaf_key, other) or _is_within(other, leaf_key)]:
+    leaves = dict(_leaves(key, value))
+    sections = {section for leaf_key in leaves for section in _sections(leaf_key)}
+    for other in [other for other in given if other[0] == key[0]]:
+        if other in sections or not leaves.keys().isdisjoint(_sections(other)):
             del given[other]
-        given[leaf_key] = leaf
+    given |= leaves
 
 
 def _leaves(key: Key, value: Any) -> Iterator[tuple[Key, Any]]:
@@ -125,8 +143,9 @@ def _leaves(key: Key, value: Any) -> Iterator[tuple[Key, Any]]:
         yield key, value
 
 
-def _is_within(key: Key, section: Key) -> bool:
-    return key[: len(section)] == section
+def _sections(key: Key) -> Iterator[Key]:
+    """That it is within, itself among them."""
+    return (key[:length] for length in range(1, len(key) + 1))
 
 
 def _split(key: str) -> Key:

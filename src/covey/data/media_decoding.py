@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from covey import limits
 from covey.data.media_items import File, Item, MediaError
 from covey.extras import require
 
@@ -42,12 +43,17 @@ def decode_image(item: Item) -> Picture:
     file = _file(item)
     content = _read(file)
     try:
-        image = ImageOps.exif_transpose(Image.open(io.BytesIO(content)))
+        image = Image.open(io.BytesIO(content))  # which reads only its header
+        if image.width * image.height > limits.IMAGE_PIXELS:  # another library may have turned Pillow's check off
+            raise Image.DecompressionBombError
+        image = ImageOps.exif_transpose(image)
         if image.mode.startswith("I;16"):  # Pillow would clip it to white
             image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
         if image.has_transparency_data:
             image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
         return image.convert("RGB")
+    except Image.DecompressionBombError:
+        raise _broken(file, f"it has over {limits.IMAGE_PIXELS:,} pixels, which is the limit") from None
     except Exception as error:  # each format's reader fails in its own way
         cause = "it is in no known format" if isinstance(error, UnidentifiedImageError) else error
         raise _broken(file, cause) from None

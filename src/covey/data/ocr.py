@@ -1,7 +1,6 @@
 """Prompts that ask for some text in a picture, one a line -> Parquet files with the columns of VeRL-Omni's."""
 
 import logging
-import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Literal
@@ -9,7 +8,8 @@ from typing import Any, Literal
 import pyarrow
 
 from covey.data.preparer import SPLITS, write_tables
-from covey.data.readers import read_text
+from covey.data.quotes import first_quoted
+from covey.data.text_files import read_lines
 from covey.errors import UserError
 
 logger = logging.getLogger(__name__)
@@ -56,17 +56,17 @@ def _prompt_columns(prompt: str, layout: Layout) -> dict[str, Any]:
 
 def _prompts_with_targets(path: Path) -> Iterator[tuple[str, str]]:
     for number, line in enumerate(_read_lines(path), start=1):
-        quoted = re.search(r'"(.*?)"', line) or re.search(r"“(.*?)”", line)
-        if quoted and quoted[1].strip():
-            yield line, quoted[1]
+        quoted = first_quoted(line)
+        if quoted and quoted.strip():
+            yield line, quoted
         elif line.strip():
-            problem = "its first quotes are empty" if quoted else "it has no text in double quotes"
+            problem = "it has no text in double quotes" if quoted is None else "its first quotes are empty"
             logger.warning(f"{path}, line {number} is left out, since {problem}: {line!r:.100}")
 
 
 def _read_lines(path: Path) -> list[str]:
     try:
-        return read_text(path).split("\n")
+        return list(read_lines(path))
     except OSError as error:
         raise UserError(
             f"Cannot read {path}: {error.strerror}. Give a folder with train.txt and test.txt, which hold one prompt a "

@@ -1,72 +1,85 @@
 """Files -> records, each with the place that a message about it should name."""
 
-import json
-from collections.abc import Iterator
+import zlib
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
+from covey import limits
+from covey.data.columns import PROMPT_NAMES
+from covey.data.csv_files import read_csv
+from covey.data.json_files import read_json
 from covey.errors import UserError
 
 Record = tuple[str, dict[str, Any]]
 
+_ROWS_AT_ONCE = 1024
 
-def read_records(path: Path) -> Iterator[Record]:
-    suffix = path.suffix.lower()
-    if suffix not in (".parquet", ".json", ".jsonl", ".ndjson"):
-        raise UserError(f"Cannot tell the format of {path}. Data files end in .parquet, .jsonl or .json.")
+
+def read_records(path: Path, header_names: Collection[str] = PROMPT_NAMES) -> Iterator[Record]:
+    """A CSV file's header has one of `header_names`."""
     try:
-        for place, record in _read_parquet(path) if suffix == ".parquet" else _read_json(path):
+        for place, record in _read(path, header_names):
             if not isinstance(record, dict):
                 raise UserError(f"{place} should be an object with named fields, but is a {type(record).__name__}.")
             yield place, record
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror or error}.") from None
+    except (EOFError, zlib.error) as error:
+        raise UserError(f"{path} is damaged or cut short: {error}.") from None
 
 
-def read_text(path: Path) -> str:
-    """In whichever form of Unicode it was saved, with every line ending in a line feed."""
-    content = path.read_bytes()
-    try:
-        text = content.decode(json.detect_encoding(content))
-    except UnicodeDecodeError as error:
-        line = content.count(b"\n", 0, error.start) + 1
-        raise UserError(f"{path}, line {line} is not UTF-8 text. Save the file as UTF-8.") from None
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+def _read(path: Path, header_names: Collection[str]) -> Iterator[tuple[str, Any]]:
+    name = path.name.lower()
+    if name.endswith(".parquet"):
+        return _read_parquet(path)
+    if name.removesuffix(".gz").endswith((".json", ".jsonl", ".ndjson")):
+        return read_json(path)
+    if name.removesuffix(".gz").endswith((".csv", ".tsv")):
+        return read_csv(path, header_names)
+    if path.is_dir():
+        raise UserError(f"{path} is a folder. Name its files, as in {path / 'train*.parquet'}.")
+    raise UserError(
+        f"Cannot tell the format of {path}. Data files end in .parquet, .jsonl, .json, .csv or .tsv. From a "
+        'spreadsheet, save it as "CSV UTF-8".'
+    )
 
 
 def _read_parquet(path: Path) -> Iterator[tuple[str, Any]]:
-    import pyarrow.parquet  # it is slow to import, and JSON has no need of it
+    import pyarrow  # it is slow to import, and text has no need of it
 
+    number = 0
     try:
-        records = pyarrow.parquet.read_table(path).to_pylist()
-    except pyarrow.ArrowException as error:
+        for batch in _batches(path):
+            for index in range(len(batch) if batch.nbytes > limits.ROW_SIZE else 0):
+                if batch.slice(index, 1).nbytes > limits.ROW_SIZE:
+                    raise _too_large(f"{path}, row {number + index + 1}")
+            for record in pyarrow.table(list(map(_as_typed, batch.columns)), batch.schema.names).to_pylist():
+                number += 1
+                yield f"{path}, row {number}", record
+    except (pyarrow.ArrowException, UnicodeError) as error:
         raise UserError(f"{path} is damaged, or is not a Parquet file: {error}") from None
-    return _numbered(path, records)
 
 
-def _read_json(path: Path) -> Iterator[tuple[str, Any]]:
-    """One array, or objects one after another. Either suffix is used for both, so the content decides."""
-    text = read_text(path)
-    try:
-        if text.lstrip().startswith("["):
-            yield from _numbered(path, json.loads(text))
-        else:
-            yield from _consecutive_objects(path, text)
-    except json.JSONDecodeError as error:
-        raise UserError(f"{path}, line {error.lineno}, column {error.colno} is not valid JSON: {error.msg}.") from None
+def _batches(path: Path) -> Iterator[Any]:
+    """It may be a folder of parts, as Spark writes."""
+    import pyarrow.dataset
+
+    dataset, num_rows = pyarrow.dataset.dataset(path, format="parquet", partitioning="hive"), 0
+    for group in (group for part in dataset.get_fragments() for group in part.row_groups):
+        if group.num_rows and group.total_byte_size > group.num_rows * limits.ROW_SIZE:
+            raise _too_large(f"{path}, row {num_rows + 1}" + " or a later one" * (group.num_rows > 1))
+        num_rows += group.num_rows
+    return dataset.to_batches(batch_size=_ROWS_AT_ONCE, batch_readahead=1, fragment_readahead=1)
 
 
-def _consecutive_objects(path: Path, text: str) -> Iterator[tuple[str, Any]]:
-    decoder, line, previous, start = json.JSONDecoder(), 1, 0, 0
-    while start < len(text):
-        if text[start].isspace() or text[start] == "\ufeff":  # joined files have byte-order marks in the middle
-            start += 1
-            continue
-        line += text.count("\n", previous, start)
-        record, end = decoder.raw_decode(text, start)
-        yield f"{path}, line {line}", record
-        previous, start = start, end
+def _as_typed(column: Any) -> Any:
+    """Widened in the usual way, a float32 of 0.1 would be 0.10000000149011612."""
+    return column.cast("string").cast("float64") if column.type == "float32" else column
 
 
-def _numbered(path: Path, records: list[Any]) -> Iterator[tuple[str, Any]]:
-    return ((f"{path}, row {number}", record) for number, record in enumerate(records, start=1))
+def _too_large(place: str) -> UserError:
+    return UserError(
+        f"{place} has over {limits.ROW_SIZE:,} bytes, which is the limit. Move what is large to a file of its own, and "
+        "give its path."
+    )

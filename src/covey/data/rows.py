@@ -1,16 +1,20 @@
-"""Records in verl's layout -> checked rows, with the prompt ids that sampler and trainer will both use."""
+"""Records -> checked rows, with the prompt ids that sampler and trainer will both use."""
 
 import logging
+import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
+from functools import partial
 from typing import Any
 
 import torch
 
+from covey import limits
 from covey.data import counting, lookup
+from covey.data.columns import Columns, truth_in
 from covey.data.custom import ClassReader, Loaders
-from covey.data.media import attach_media
+from covey.data.locations import find_files
+from covey.data.media import attach_media, texts_of
 from covey.data.order import permutation
 from covey.data.readers import Record, read_records
 from covey.errors import UserError
@@ -19,8 +23,6 @@ from covey.recipe.media import MediaSettings
 from covey.types import Row
 
 logger = logging.getLogger(__name__)
-
-_PREPARED = ("gsm8k", "geo3k", "mmk12")
 
 PromptEncoder = Callable[[Sequence[Row]], Iterable[list[int]]]
 
@@ -37,19 +39,32 @@ def read_dataset(
     keep_other_columns: bool = False,
     media: MediaSettings | None = None,
     loaders: Loaders | None = None,
+    conversation_key: str | None = None,
 ) -> Dataset:
-    """With no `media`, prompts must be plain text. `loaders` are for a dataset class."""
+    """With no `media`, prompts must be plain text. `loaders` are for a dataset class.
+
+    With a `conversation_key`, a row's messages are a whole conversation: that column, or else its prompt and answer.
+    """
+    named = DataSettings(task=settings.task) if settings.task else settings
+    columns = Columns(named, media or MediaSettings(), conversation_key)
 
     def parsed(records: Iterable[Record], file: int = 0) -> list[Row]:
-        key = "prompt" if settings.task else settings.prompt_key
-        return [_parse(place, record, key, keep_other_columns, media, file) for place, record in records]
+        key, source = columns.prompt_key, settings.default_source
+        rows = [
+            _parse(place, columns.arrange(place, record), key, source, keep_other_columns, media, file)
+            for place, record in records
+        ]
+        if columns.has_answers and (without := [row.place for row in rows if row.ground_truth is None]):
+            logger.warning(f"{len(without):,} of {len(rows):,} rows have no answer. The first is {without[0]}.")
+        return rows
 
     if settings.task:
         train, validation = map(parsed, {"lookup": lookup, "counting": counting}[settings.task].generate())
     else:
-        read: Callable[[Sequence[str], str], Iterable[Record]] = _read_files
+        read: Callable[[Sequence[str], str], Iterable[Record]] = partial(_read_files, columns)
         if settings.dataset_class:
-            read = ClassReader(settings, media or MediaSettings(), seed, loaders or {})
+            for_class = settings.model_copy(update={"prompt_key": columns.prompt_key})
+            read = ClassReader(for_class, media or MediaSettings(), seed, loaders or {})
         parts = [[name] for name in settings.train_files] if settings.weights else [settings.train_files]
         train = [row for file, names in enumerate(parts) for row in parsed(read(names, "train_files"), file)]
         validation = parsed(read(settings.val_files, "val_files"))
@@ -72,15 +87,13 @@ def encode_dataset(dataset: Dataset, encode: PromptEncoder, settings: DataSettin
     )
 
 
-def _read_files(names: Sequence[str], setting: str) -> Iterator[Record]:
+def _read_files(columns: Columns, names: Sequence[str], setting: str) -> Iterator[Record]:
     for name in names:
-        path = Path(name).expanduser()
-        if not path.exists():
-            hint = next((f" `covey data {known}` prepares it." for known in _PREPARED if known in name.lower()), "")
-            raise UserError(f"data.{setting} names {path}, which does not exist.{hint}")
-        records = list(read_records(path))
-        if not records:
-            raise UserError(f"data.{setting} names {path}, which has no rows.")
+        paths = find_files(name, setting)
+        records = (record for path in paths for record in read_records(path, columns.header_names))
+        if not (first := next(records, None)):
+            raise UserError(f"data.{setting} names {paths[0]}, which has no rows.")
+        yield first
         yield from records
 
 
@@ -88,16 +101,12 @@ def _parse(
     place: str,
     record: dict[str, Any],
     prompt_key: str,
+    default_source: str,
     keep_other_columns: bool,
     settings: MediaSettings | None,
     file: int,
 ) -> Row:
-    if prompt_key not in record:
-        raise UserError(
-            f"{place} has no {prompt_key!r}. Its columns are {', '.join(map(repr, record)) or 'none'}. "
-            "Set data.prompt_key, or for fine-tuning supervised.messages_key, to the one that has it."
-        )
-    messages = as_messages(record[prompt_key], place, prompt_key)
+    messages = as_messages("" if record[prompt_key] is None else record[prompt_key], place, prompt_key)
     is_blank = not any(str(message.get("content") or "").strip() for message in messages)
     messages, media = attach_media(place, record, messages, settings) if settings else (messages, ())
     if is_blank and not media:
@@ -112,8 +121,8 @@ def _parse(
     return Row(
         place=place,
         messages=messages,
-        data_source=str(record.get("data_source") or "default"),
-        ground_truth=(record.get("reward_model") or {}).get("ground_truth"),
+        data_source=sys.intern(str(record.get("data_source") or default_source)),
+        ground_truth=truth_in(place, record.get("reward_model") or {}),
         extra_info=record.get("extra_info") or {},
         others=record if keep_other_columns else {},
         media=media,
@@ -128,6 +137,11 @@ def as_messages(prompt: Any, place: str, column: str) -> list[dict[str, Any]]:
         raise UserError(
             f'{place}: {column!r} should be text, or a list like [{{"role": "user", "content": "..."}}], '
             f"but is {prompt!r:.80}."
+        )
+    if (length := sum(map(len, texts_of(messages)))) > limits.MESSAGE_CHARACTERS:
+        raise UserError(
+            f"{place}: {column!r} has {length:,} characters, and the limit is {limits.MESSAGE_CHARACTERS:,}. Shorten "
+            "it, or remove the row."
         )
     return messages
 

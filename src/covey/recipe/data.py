@@ -11,7 +11,7 @@ Files = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance
 
 class DataSettings(Section):
     train_files: Files = []
-    """Parquet, JSON Lines or JSON files of problems."""
+    """Parquet, JSON Lines, JSON or CSV files: paths, patterns, or `hf://datasets/OWNER/NAME/PATTERN`."""
     val_files: Files = []
     """The same, for validation."""
     weights: list[PositiveFloat] = []
@@ -23,7 +23,13 @@ class DataSettings(Section):
     task: Literal["lookup", "counting"] | None = None
     """A generated task, with its own validation problems, in place of files. `counting` has pictures."""
     prompt_key: str = "prompt"
-    """The column that holds the prompt."""
+    """The column that holds the prompt. Where there is no `prompt`, it is `question` or `problem`."""
+    answer_key: str | None = None
+    """The column that holds the right answer. By default it is in `reward_model`, or is `ground_truth` or `answer`."""
+    extra_keys: Files = []
+    """Columns to put in each row's `extra_info`, for the reward."""
+    default_source: str = "default"
+    """The `data_source` of rows that have none. It picks a built-in reward, and names the metrics."""
     template_options: dict[str, Any] = {}
     """Extra variables for the chat template, such as `enable_thinking`."""
     max_prompt_length: PositiveInt = 512

@@ -15,6 +15,7 @@ from pydantic.fields import FieldInfo
 from pydantic_core import ErrorDetails
 
 from covey.errors import UserError
+from covey.recipe.bounds import check_depth, check_yaml, read_yaml
 from covey.recipe.section import Section
 from covey.recipe.settings import Recipe
 
@@ -35,6 +36,11 @@ def every_setting(section: type[Section] = Recipe, prefix: str = "") -> Iterator
 
 _SETTINGS = dict(every_setting())
 _SECTIONS = {key.partition(".")[0] for key in _SETTINGS if "." in key}
+_TEXTS = {key for key, field in _SETTINGS.items() if field.annotation in (str, str | None)}
+_TEXTS_OR_LISTS = {
+    key for key, field in _SETTINGS.items() if field.annotation in (list[str], str | list[str], str | list[str] | None)
+}
+_TAG = "tag:yaml.org,2002:"
 
 
 def load_recipe(source: str | os.PathLike[str] | Mapping[str, Any], overrides: Sequence[str] = ()) -> Recipe:
@@ -56,7 +62,12 @@ def load_recipe(source: str | os.PathLike[str] | Mapping[str, Any], overrides: S
 
 
 class _Loader(yaml.SafeLoader):
-    """PyYAML, without two of its traps: `1e-6` is a number, and a repeated key is an error."""
+    """PyYAML, without its traps: `1e-6` is a number, `010` is not 8 nor `1:30` 90, and a repeated key is an error."""
+
+    def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
+        if node.tag in (f"{_TAG}int", f"{_TAG}float") and re.fullmatch(r"[-+]?0[\d_]+|.*:.*", str(node.value)):
+            return node.value  # a setting that is a number makes one of it, in base 10
+        return super().construct_object(node, deep)
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()
@@ -74,7 +85,7 @@ class _Dumper(yaml.SafeDumper):
 
 for _kind in (_Loader, _Dumper):
     _kind.add_implicit_resolver(
-        "tag:yaml.org,2002:float", re.compile(r"^[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), list("-+.0123456789")
+        f"{_TAG}float", re.compile(r"^[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), list("-+.0123456789")
     )
 
 
@@ -84,18 +95,14 @@ def to_yaml(settings: Mapping[str, Any]) -> str:
 
 def _read(source: str) -> Mapping[str, Any]:
     path = Path(source).expanduser()
-    if source in bundled_names() and not path.is_file():
-        content = (_BUNDLED / f"{source}.yaml").read_bytes()
-    else:
-        try:
-            content = path.read_bytes()
-        except OSError as error:
-            raise UserError(
-                f"Cannot read the recipe {source}: {error.strerror}. "
-                f"Give a YAML file, or a bundled recipe: {', '.join(bundled_names())}."
-            ) from None
     try:
-        tree = yaml.load(content, _Loader)
+        is_bundled = source in bundled_names() and not path.is_file()
+        tree = load_yaml((_BUNDLED / f"{source}.yaml").read_bytes() if is_bundled else read_yaml(path))
+    except OSError as error:
+        raise UserError(
+            f"Cannot read the recipe {source}: {error.strerror}. "
+            f"Give a YAML file, or a bundled recipe: {', '.join(bundled_names())}."
+        ) from None
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise UserError(f"{source}{line}: this is not valid YAML: {error.problem}.") from None
@@ -106,13 +113,29 @@ def _read(source: str) -> Mapping[str, Any]:
     return tree
 
 
+def load_yaml(content: bytes | str, key: str = "") -> Any:
+    """`key` is the setting whose value it is, if it is not a whole file."""
+    loader = _Loader(content)
+    node = loader.get_single_node()
+    return node and loader.construct_document(_as_typed(key, node))
+
+
+def _as_typed(key: str, node: yaml.Node) -> yaml.Node:
+    """A setting that is text keeps it, where YAML would make 1.5 of `1.50`, or a date of `2025-01-31`."""
+    if isinstance(node, yaml.MappingNode) and (not key or key in _SECTIONS):
+        node.value = [(name, _as_typed(f"{key}.{name.value}".lstrip("."), inner)) for name, inner in node.value]
+    elif isinstance(node, yaml.SequenceNode) and key in _TEXTS_OR_LISTS:
+        return yaml.SequenceNode(node.tag, [_as_typed(key, inner) for inner in node.value], node.start_mark)
+    elif key in _TEXTS | _TEXTS_OR_LISTS and node.tag.removeprefix(_TAG) in ("int", "float", "timestamp"):
+        return yaml.ScalarNode(f"{_TAG}str", node.value, node.start_mark)  # a new one, since it may have aliases
+    return node
+
+
 def _parse_override(override: str) -> tuple[str, Any]:
     key, equals, text = override.partition("=")
     if not equals or not key:
         raise UserError(f"Cannot read the override {override!r}. Write it as key=value, such as optimizer.lr=1e-6.")
-    annotation = _SETTINGS[key].annotation if key in _SETTINGS else None
-    may_be_list = annotation in (list[str], str | list[str], str | list[str] | None)
-    is_text = annotation in (str, str | None) or (may_be_list and not text.startswith("["))
+    is_text = key in _TEXTS or (key in _TEXTS_OR_LISTS and not text.startswith("["))
     if is_text and text not in ("null", ""):
         return key, text  # as typed: YAML would make a number of `007` and a mapping of a template
     if key.count(".") > 1 and not text.startswith(("[", "{", '"', "'")):
@@ -122,7 +145,8 @@ def _parse_override(override: str) -> tuple[str, Any]:
         except ValueError:
             return key, text
     try:
-        return key, yaml.load(text, _Loader)
+        check_yaml(text, f"The override of {key:.200}")
+        return key, load_yaml(text, key)
     except (yaml.YAMLError, ValueError):
         raise UserError(
             f"Cannot read the value in {override!r}. It should be YAML, such as 3, true or [a, b]."
@@ -138,6 +162,7 @@ def _assign(tree: dict[str, Any], key: str, value: Any) -> None:
         example = next(setting for setting in _SETTINGS if setting.startswith(f"{key}."))
         raise UserError(f"{key} is a section, not a setting, but was given {value!r:.60}. Did you mean {example}?")
     *parents, name = key.split(".")
+    check_depth(len(parents), f"{key:.80}")
     if ".".join(key.split(".")[:2]) not in _SETTINGS:
         raise UserError(f"There is no setting {key}. {_suggest(key)}")
     for parent in parents:
@@ -168,8 +193,12 @@ def _explain(error: ErrorDetails) -> str:
     problem = error["msg"].removeprefix("Value error, ").removeprefix("Input ")
     if error["type"] == "missing":
         return f"{key} is not set, and has no default."
+    if error["type"] == "string_type" and isinstance(error["input"], bool):
+        return f"{key} should be text, but is {error['input']}. To use a word like yes or off, put it in quotes."
     if not key:
         return f"{problem}."
     if key in _SECTIONS:
-        return f"In {key}: {problem}."
-    return f"{key} is {error['input']!r}, but {problem}."
+        return f"{problem}." if problem.startswith(f"{key}.") else f"In {key}: {problem}."
+    if error["loc"][-1] == "[key]":
+        return f"{'.'.join(map(str, error['loc'][:-2]))} has the key {error['input']!r}, but its keys {problem}."
+    return f"{key} is {error['input']!r:.300}, but {problem}."

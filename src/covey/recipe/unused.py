@@ -6,10 +6,10 @@ from functools import partial
 from covey.recipe.section import Section
 from covey.recipe.settings import Recipe
 
-_FORMULA_SETTINGS = (
-    *("normalize_by_std", "gamma", "lam", "output_weights"),
-    *("clip_low", "clip_high", "dual_clip", "tau_pos", "tau_neg"),
-)
+# Under `algorithm`. Beyond the first of these, a setting is read only by an estimator or a loss that names it.
+_FOR_ANY_FORMULA = ("reduction", "reduction_length", "kl_coef", "kl_estimator", "entropy_coef", "options")
+_FOR_ADVANTAGES = ("advantage", "normalize_by_std", "gamma", "lam", "output_weights")
+
 # By section. No names stand for all of them.
 _ONLY_FOR_DIFFUSION = {
     **dict.fromkeys(("diffusion", "denoising", "val_denoising", "nft"), ()),
@@ -51,6 +51,10 @@ def unused_for_any(recipe: Recipe) -> Unused:
         yield changed("system", ["engine_options"]), "system.engine is covey"
     else:
         yield changed("system", ["cache_tokens"]), "vLLM sizes its cache by system.engine_options"
+    if recipe.system.trainer == "covey":
+        yield changed("system", ["trainer_kernels"]), "system.trainer is covey"
+    elif recipe.is_diffusion:
+        yield changed("system", ["trainer_kernels"]), "VeOmni only shards a diffusion model"
     if recipe.train.step_function:
         yield changed("train", ["filter_by", "max_filter_rounds"]), "your own step chooses its groups"
     elif not recipe.train.filter_by:
@@ -98,12 +102,13 @@ def _unused_for_supervised(recipe: Recipe) -> Unused:
     changed, method = partial(_changed, recipe), recipe.supervised.method
     sampled = [key for entry in _ONLY_FOR_SAMPLING.items() for key in changed(*entry)]
     yield sampled, f"supervised.method={method} samples and scores nothing"
+    yield changed("data", ["extra_keys"]), "there is no reward to read them"
     yield changed("data", ["max_prompt_length"]), "supervised.max_length is the limit"
     if method == "sft":
         yield changed("dpo"), "supervised.method is sft"
-        yield changed("data", ["prompt_key"]), "sft reads supervised.messages_key"
     else:
         yield changed("supervised", ["messages_key"]), "dpo reads data.prompt_key"
+        yield changed("data", ["answer_key"]), "dpo reads the columns chosen and rejected"
         if recipe.dpo.loss == "ipo":
             yield changed("dpo", ["label_smoothing"]), "dpo.loss is ipo"
 
@@ -113,15 +118,15 @@ def _unused_for_teachers(recipe: Recipe) -> Unused:
     if not settings.teachers:
         yield changed("distillation"), "distillation.teachers is empty"
     elif not settings.use_rewards:
-        unread = changed("distillation", ["coef"]) + changed("algorithm", ["advantage", *_FORMULA_SETTINGS[:4]])
+        unread = changed("distillation", ["coef"]) + changed("algorithm", _FOR_ADVANTAGES)
         yield unread, "distillation.use_rewards is off"
         if not settings.as_advantage:
-            yield changed("algorithm", ["loss", *_FORMULA_SETTINGS[4:]]), "the teachers' KL is the whole loss"
+            yield changed("algorithm", but=_FOR_ANY_FORMULA + _FOR_ADVANTAGES), "the teachers' KL is the whole loss"
 
 
 def _unused_for_rl(recipe: Recipe, has_own_reward: bool, arguments: Collection[str]) -> Unused:
     changed, algorithm, reward = partial(_changed, recipe), recipe.algorithm, recipe.reward
-    unread = changed("algorithm", _FORMULA_SETTINGS, but=arguments)
+    unread = changed("algorithm", but=["advantage", "loss", *_FOR_ANY_FORMULA, *arguments])
     unread += [f"algorithm.options.{name}" for name in algorithm.options if name not in arguments]
     yield unread, f"the advantage is {algorithm.advantage} and the loss is {algorithm.loss}"
     if has_own_reward:

@@ -15,6 +15,8 @@ from omegaconf.errors import OmegaConfBaseException
 
 from covey.errors import UserError
 from covey.functions import describe_error, load_module
+from covey.recipe.bounds import check_references, read_yaml
+from covey.recipe.loading import load_yaml
 from covey.tools.calls import Context, Tool, without_nulls
 from covey.tools.schemas import ToolSchema
 from covey.tools.threads import call_either
@@ -79,8 +81,10 @@ def _entries(name: str, setting: str, key: str) -> Iterator[tuple[str, dict[str,
     if not path.is_file():
         raise UserError(f"{setting} names {name}, but there is no file {path.absolute()}.")
     try:
-        content: dict[str, Any] = yaml.safe_load(path.read_bytes())
+        content: dict[str, Any] = load_yaml(read_yaml(path))
         is_listed = isinstance(content, dict) and isinstance(content.get(key), list) and content[key]
+        if is_listed:
+            check_references(content, name)
         entries = OmegaConf.to_container(OmegaConf.create(content)[key], resolve=True) if is_listed else None
     except (OSError, ValueError, yaml.YAMLError, OmegaConfBaseException) as error:
         raise UserError(f"{setting} names {name}, which cannot be read: {' '.join(str(error).split())}") from None

@@ -1,5 +1,6 @@
 """A request to a service of the user's own, such as a sandbox or a retriever."""
 
+import json
 import ssl
 import time
 from collections.abc import Mapping
@@ -7,6 +8,8 @@ from functools import cache
 from typing import Any
 
 import httpx
+
+from covey import limits
 
 RETRY_SECONDS = (0.5, 2.0)
 _BUSY = (429, 502, 503, 504)
@@ -27,7 +30,9 @@ def post_json(url: str, body: Mapping[str, Any], timeout: float) -> dict[str, An
     delays = iter(RETRY_SECONDS)
     while True:
         try:
-            response = httpx.post(url, json=body, timeout=timeout, verify=_certificates())
+            with httpx.stream("POST", url, json=body, timeout=timeout, verify=_certificates()) as response:
+                if response.status_code not in _BUSY:
+                    return _read(url, response)
         except httpx.ReadTimeout:
             raise ServiceError(f"{url} did not answer in {timeout:g} s") from None
         except (httpx.InvalidURL, httpx.UnsupportedProtocol):
@@ -35,21 +40,32 @@ def post_json(url: str, body: Mapping[str, Any], timeout: float) -> dict[str, An
         except httpx.TransportError as error:
             problem = f"{url} could not be reached: {error}"
         else:
-            if response.status_code not in _BUSY:
-                return _read(url, response)
             problem = f"{url} is busy: status {response.status_code}"
         if (delay := next(delays, None)) is None:
             raise ServiceError(problem)
         time.sleep(delay)
 
 
+def is_over(response: httpx.Response, so_far: bytearray, limit: int) -> bool:
+    """Whether a reply has passed the limit, or says that it will."""
+    stated = response.headers.get("Content-Length", "")
+    return max(len(so_far), int(stated) if stated.isdecimal() else 0) > limit
+
+
 def _read(url: str, response: httpx.Response) -> dict[str, Any]:
+    content = bytearray()
+    for chunk in response.iter_bytes():
+        content += chunk
+        if is_over(response, content, limits.SERVICE_REPLY_BYTES):
+            raise ServiceError(f"{url} answered with over {limits.SERVICE_REPLY_BYTES:,} bytes, which is the limit")
     try:
-        answer = response.json() if response.is_success else None
-    except ValueError:
+        answer = json.loads(content) if response.is_success else None
+    except (ValueError, RecursionError):
         answer = None
     if not isinstance(answer, dict):
-        raise ServiceError(f"{url} answered with status {response.status_code} and {response.text!r:.200}")
+        raise ServiceError(
+            f"{url} answered with status {response.status_code} and {content[:200].decode(errors='replace')!r}"
+        )
     return answer
 
 

@@ -11,11 +11,9 @@ from covey.recipe import Recipe
 from covey.training.pretrained import loading
 
 
-def read_rows(recipe: Recipe, prompt_key: str | None = None, keep_other_columns: bool = False) -> Dataset:
-    """`prompt_key` takes the place of the recipe's."""
-    settings = recipe.data.model_copy(update={"prompt_key": prompt_key or recipe.data.prompt_key})
+def read_rows(recipe: Recipe, conversation_key: str | None = None, keep_other_columns: bool = False) -> Dataset:
     loaders = {"tokenizer": partial(_tokenizer, recipe), "processor": partial(_processor, recipe)}
-    return read_dataset(settings, recipe.seed, keep_other_columns, recipe.media, loaders)
+    return read_dataset(recipe.data, recipe.seed, keep_other_columns, recipe.media, loaders, conversation_key)
 
 
 def _tokenizer(recipe: Recipe) -> Any:

@@ -4,6 +4,7 @@ import asyncio
 import base64
 import io
 import ipaddress
+import json
 import os
 from collections.abc import Mapping, Sequence
 from functools import cache
@@ -12,7 +13,9 @@ from typing import Any
 import httpx
 from PIL import Image
 
+from covey import limits
 from covey.rewards.address import endpoint, host_and_port
+from covey.tools.service import is_over
 
 KEY_VARIABLE = "COVEY_JUDGE_API_KEY"  # not OPENAI_API_KEY, which would go to whatever server a recipe names
 DEFAULT_SECONDS = 300.0  # for calls from a user's own code
@@ -61,15 +64,20 @@ async def ask(
 
 
 async def _reply(client: httpx.AsyncClient, url: httpx.URL, body: Mapping[str, Any]) -> str:
-    response = await client.post(url, json=body)
+    content = bytearray()
+    async with client.stream("POST", url, json=body) as response:
+        async for chunk in response.aiter_bytes():
+            content += chunk
+            if is_over(response, content, limits.JUDGE_REPLY_BYTES):
+                raise JudgeError(f"answered with over {limits.JUDGE_REPLY_BYTES:,} bytes, which is the limit")
     if response.status_code != httpx.codes.OK:
-        raise JudgeError(f"answered with status {response.status_code}: {response.text!r:.300}")
+        raise JudgeError(f"answered with status {response.status_code}: {content[:300].decode(errors='replace')!r}")
     try:
-        reply = response.json()["choices"][0]["message"]["content"]
-    except (ValueError, LookupError, TypeError):
+        reply = json.loads(content)["choices"][0]["message"]["content"]
+    except (ValueError, LookupError, TypeError, RecursionError):
         reply = None
     if not isinstance(reply, str):
-        raise JudgeError(f"sent no chat completion with text in it, but {response.content!r:.200}")
+        raise JudgeError(f"sent no chat completion with text in it, but {bytes(content[:200])!r}")
     return reply
 
 

@@ -1,10 +1,10 @@
 """The text that a picture is held against, and how near a transcription comes to it."""
 
-import re
 from typing import Any
 
 from rapidfuzz.distance import Levenshtein
 
+from covey.data.quotes import first_quoted, straightened
 from covey.rewards.rules import as_text
 
 OCR_FRAME_INTERVAL = 4
@@ -12,10 +12,7 @@ OCR_FRAME_INTERVAL = 4
 
 def target(ground_truth: Any, prompt: str) -> str:
     """What the picture should say: the row's truth, or without one the first text that the prompt quotes."""
-    if truth := _text(ground_truth):
-        return truth
-    quoted = re.search(r'"([^"]*)"', prompt)
-    return quoted[1].strip() if quoted else ""
+    return _text(ground_truth) or (first_quoted(prompt) or "").strip()
 
 
 def caption(ground_truth: Any, prompt: str, source: str) -> str:
@@ -29,7 +26,7 @@ def caption(ground_truth: Any, prompt: str, source: str) -> str:
 
 def likeness(transcription: str, wanted: str) -> float:
     """1 if the wanted text is in it. Otherwise each edit between the two costs one wanted character's share."""
-    read, wanted = transcription.lower(), without_white_space(wanted).lower()
+    read, wanted = straightened(transcription).lower(), straightened(without_white_space(wanted)).lower()
     if not wanted:
         return float(not read)
     return 1.0 if wanted in read else max(0.0, 1 - Levenshtein.distance(read, wanted) / len(wanted))
