@@ -9,6 +9,7 @@ import time
 from pathlib import Path
 from typing import Literal
 
+import pydantic
 import pytest
 from transformers.utils import get_json_schema
 
@@ -17,7 +18,7 @@ from covey.errors import UserError
 from covey.functions import load_function
 from covey.recipe.episodes import EpisodeSettings
 from covey.tools import service, threads
-from covey.tools.calls import Call, Context, parse_calls, shorten
+from covey.tools.calls import Call, Context, Reply, parse_calls, shorten
 from covey.tools.sandbox import Execution, run_code
 from covey.tools.service import ServiceError
 from covey.tools.toolbox import MOST_WARNINGS, Toolbox
@@ -74,6 +75,14 @@ def test_a_functions_schema_is_the_one_that_transformers_gives():
     assert as_tool(find).schema.as_written() == get_json_schema(find)
 
 
+def test_a_pydantic_field_describes_its_parameter():
+    def find(query: str = pydantic.Field(description="What to find."), limit: int = pydantic.Field(3)):
+        """Look something up."""
+
+    parameters = as_tool(find).schema.function.parameters
+    assert (parameters.required, parameters.properties["query"].description) == (["query"], "What to find.")
+
+
 def test_arguments_are_checked_against_the_types():
     def pick(colour: Literal["red", "blue"], times: int | None = None):
         """Pick one."""
@@ -89,6 +98,9 @@ def test_arguments_are_checked_against_the_types():
 def test_a_tuple_gives_a_reward_and_metrics():
     [outcome] = call_all([("echo", {"text": "hello"})])
     assert (outcome.reply.text, outcome.reply.reward, outcome.reply.metrics) == ("hello", 5, {"characters": 5})
+    for returned in [(), ("a", "b"), ("a", 1, [2]), (1, 2, {}, 4)]:
+        with pytest.raises(TypeError, match=r"but a tuple means \(reply, reward, metrics\)"):
+            Reply.of(returned)
 
 
 ODD_TOOLS = """

@@ -40,11 +40,13 @@ class Reply:
     def of(cls, returned: Any) -> Self:
         """From a value, or a tuple of it, a reward and metrics."""
         parts: tuple[Any, ...] = returned if isinstance(returned, tuple) else (returned,)
-        if not 1 <= len(parts) <= 3:
-            raise TypeError(f"the tool returned a tuple of {len(parts)}, but a tuple means (reply, reward, metrics)")
-        value, reward, metrics = parts + (0.0, None)[len(parts) - 1 :]
-        numbers = {name: float(number) for name, number in (metrics or {}).items() if isinstance(number, Real)}
-        return cls(_as_text(value), None if reward is None else float(reward), numbers, _has_media(value))
+        try:
+            value, reward, metrics = parts + (0.0, None)[len(parts) - 1 :]
+            reward = None if reward is None else float(reward)
+            numbers = {name: float(number) for name, number in (metrics or {}).items() if isinstance(number, Real)}
+        except (AttributeError, TypeError, ValueError):
+            raise TypeError(f"the tool returned {returned!r:.80}, but a tuple means (reply, reward, metrics)") from None
+        return cls(_as_text(value), reward, numbers, _has_media(value))
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from functools import cache, wraps
 from typing import Any
 
 import pydantic
+from pydantic.fields import FieldInfo
 
 from covey.errors import UserError
 from covey.functions import describe_error, load_module
@@ -95,6 +96,7 @@ def _schema_of(function: Function, name: str) -> ToolSchema:
     descriptions = _descriptions(sections.get("Args") or sections.get("Arguments", ""), list(parameters))
     properties: dict[str, Any] = {}
     definitions: dict[str, Any] = {}
+    required = []
     for key, parameter in parameters.items():
         if parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
             raise ValueError(f"its parameter {key} is {parameter.kind.description}. Give it only named parameters.")
@@ -102,9 +104,11 @@ def _schema_of(function: Function, name: str) -> ToolSchema:
             raise ValueError(f"its parameter {key} has no type. Add one, as in `{key}: str`.")
         properties[key] = pydantic.TypeAdapter(hints[key]).json_schema()
         definitions |= properties[key].pop("$defs", {})
-        if key in descriptions:
-            properties[key]["description"] = descriptions[key]
-    required = [key for key, parameter in parameters.items() if parameter.default is parameter.empty]
+        field = parameter.default if isinstance(parameter.default, FieldInfo) else None
+        if description := descriptions.get(key) or (field and field.description):
+            properties[key]["description"] = description
+        if field.is_required() if field else parameter.default is parameter.empty:
+            required.append(key)
     arguments = {"type": "object", "properties": properties, "required": required, "$defs": definitions or None}
     described = {"name": name, "description": summary.strip(), "parameters": arguments}
     return ToolSchema.model_validate({"type": "function", "function": described})
