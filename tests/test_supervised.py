@@ -152,6 +152,23 @@ def test_a_turn_that_the_template_later_rewrites_is_trained_in_its_own_context(t
         spell(recipe)
 
 
+def test_arguments_that_are_json_text_are_trained_as_json_once(tmp_path):
+    model = tiny_vision.save_model(tmp_path / "bytes", "qwen3_vl")
+
+    def trained(arguments, writing):
+        call = {"type": "function", "function": {"name": "add", "arguments": arguments}}
+        template = TEMPLATE.replace("call.name", "call.function.name").replace("call.arguments | join(',')", writing)
+        recipe = make_recipe(tmp_path, "sft", [{"messages": [user("sum"), assistant("", tool_calls=[call])]}], template)
+        with assemble.prepare(load_recipe(recipe | {"model": {"path": model, "chat_template": template}})) as prepared:
+            [stream] = prepared.plan.train_rows[0].streams
+            return prepared.tokenizer.decode_prompt(stream.ids[stream.mask].tolist())
+
+    as_json, as_text = "call.function.arguments | tojson", "'' + call.function.arguments"
+    assert trained('{"x": "é"}', as_json) == trained('{"x": "é"}', as_text) == '?add {"x": "é"}</s> '
+    with pytest.raises(UserError, match=r"line 1: the arguments of its call of 'add' should be an object"):
+        trained("{x", as_json)
+
+
 def test_a_template_that_drops_tool_calls_is_refused(tmp_path):
     with pytest.raises(UserError, match="line 3: the chat template leaves out the text or the tool calls of message 2"):
         spell(make_recipe(tmp_path, "sft", CONVERSATIONS, THINKING))

@@ -5,6 +5,8 @@ share a stream while each one's prompt goes on from the turn before. Some templa
 does when it drops their thinking. A new stream then starts, so that no turn is trained in a context it would not have.
 """
 
+import copy
+import json
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -57,7 +59,16 @@ class Conversations:
     def streams(self, row: Row, rest: Messages) -> list[Stream]:
         """`row` has the messages before the first turn, and their ids. `rest` starts with that turn."""
         prompt = self._render(row, [], asks=True)
+        if self._quotes_arguments(row, rest):
+            rest = [_with_read_arguments(row, message) for message in rest]
         return [self._encoded(row, prompt, pieces) for pieces in self._pieces(row, prompt, rest)]
+
+    def _quotes_arguments(self, row: Row, rest: Messages) -> bool:
+        """OpenAI's form has them as JSON text. Some templates want that, but Qwen2.5's would make JSON of it again."""
+        given = (function.get("arguments") for message in rest for function in _functions_in(message))
+        quoted = [json.dumps(text, ensure_ascii=False) for text in given if isinstance(text, str)]
+        whole = self._render(row, rest, asks=False) if quoted else ""
+        return any(text in whole for text in quoted)
 
     def _pieces(self, row: Row, prompt: str, rest: Messages) -> list[list[_Piece]]:
         streams: list[list[_Piece]] = []
@@ -128,9 +139,27 @@ class Conversations:
         return self._tokenizer.render(replace(row, messages=[*row.messages, *more], template_options=options))
 
 
+def _functions_in(message: dict[str, Any]) -> list[dict[str, Any]]:
+    return [call.get("function") or call for call in message.get("tool_calls") or ()]
+
+
+def _with_read_arguments(row: Row, message: dict[str, Any]) -> dict[str, Any]:
+    message = copy.deepcopy(message)
+    for function in _functions_in(message):
+        if isinstance(text := function.get("arguments"), str):
+            try:
+                function["arguments"] = json.loads(text.strip() or "{}")
+            except (ValueError, RecursionError):
+                raise UserError(
+                    f"{row.place}: the arguments of its call of {function['name']!r:.80} should be an object, or that "
+                    f"as JSON, but are {text!r:.80}."
+                ) from None
+    return message
+
+
 def _signs_of(message: dict[str, Any]) -> list[str]:
     """What any template writes of a message. It may trim the text, move its thinking, or drop it beside a call."""
-    if calls := message.get("tool_calls"):
-        return [(call.get("function") or call)["name"] for call in calls]
+    if functions := _functions_in(message):
+        return [function["name"] for function in functions]
     content = message["content"]
     return (content if isinstance(content, str) else " ".join(part["text"] for part in content)).split()[-1:]
