@@ -156,3 +156,14 @@ def test_corrections():
 def test_the_rate_warms_up_from_zero_and_then_follows_a_cosine():
     settings = OptimizerSettings(lr=2, warmup_ratio=0.5, schedule="cosine", min_lr_ratio=0.5)
     assert [learning_rate(settings, done, 4) for done in range(4)] == pytest.approx([0, 1, 2, 1.5])
+
+
+@pytest.mark.parametrize("name", ["gae", "reinforce_plus_plus", "remax", "grpo"])
+def test_a_response_keeps_its_score_when_its_last_token_is_rejected(name):
+    rejected = torch.tensor([[False, False, True], [False, False, False], [True, True, True]])
+    columns = {Column.MASK: ~rejected, Column.REJECTED: rejected, Column.VALUE: torch.zeros(3, 3)}
+    group = Group(Draw(0, Row("", [], "", None, {}), 3), [], columns, [*map(Score, [1, 0, 2])], baseline=0)
+    (group,) = Advantages(AlgorithmSettings(advantage=name, normalize_by_std=False)).annotate([group])
+    # GRPO has no returns but its advantages, whose baseline still counts the response that was rejected whole.
+    expected = [[0, 0, 0], [-1, -1, -1], [0, 0, 0]] if name == "grpo" else [[1, 1, 0], [0, 0, 0], [0, 0, 0]]
+    assert group.columns[Column.RETURN].tolist() == expected

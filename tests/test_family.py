@@ -252,3 +252,13 @@ def test_the_models_config_can_be_changed(recipe):
     torch.testing.assert_close(group.columns[Column.OLD_LOGPROB][0, : len(expected)], expected)
     with pytest.raises(covey.UserError, match=r"no such field\. Did you mean max_position_embeddings"):
         covey.train(recipe, ["model.config_options.max_position_embedding=9"])
+
+
+def test_a_step_may_give_its_own_old_log_probabilities(recipe, tmp_path):
+    def from_the_sampler(step):
+        groups = step.sample(step.draw())
+        step.update([g.with_columns({Column.OLD_LOGPROB: g.columns[Column.SAMPLER_LOGPROB]}) for g in groups])
+
+    ours = tiny.read_metrics(covey.train(recipe, step=from_the_sampler))
+    bypassed = tiny.read_metrics(covey.train(recipe, ["correction.bypass=true", f"run.dir={tmp_path / 'bypassed'}"]))
+    assert ours[2]["actor/grad_norm"] == bypassed[2]["actor/grad_norm"] > 0

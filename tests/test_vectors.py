@@ -77,7 +77,7 @@ def test_advantage(cases):
     for inputs, params, expected in cases("advantage"):
         names = {"estimator": "adv_estimator"}
         settings = recipe_of({f"algorithm.{names.get(name, name)}": value for name, value in params.items()}).algorithm
-        formula, mask = Formula("advantage", ESTIMATORS, list(inputs), settings), inputs["mask"]
+        formula, mask = Formula("advantage", ESTIMATORS[settings.advantage], list(inputs), settings), inputs["mask"]
         advantages, returns = formula(inputs)
         if "error" in expected:  # a lone response or token has nothing to compare with: verl raises, and covey gives 0
             is_lone = (inputs["groups"][:, None] == inputs["groups"]).sum(1) == 1

@@ -67,7 +67,7 @@ class Correction:
 
 class Advantages:
     def __init__(self, settings: AlgorithmSettings) -> None:
-        self.formula = Formula("advantage", ESTIMATORS, _ESTIMATOR_ARGUMENTS, settings)
+        self.formula = Formula("advantage", ESTIMATORS.get(settings.advantage), _ESTIMATOR_ARGUMENTS, settings)
 
     def annotate(self, groups: Sequence[Group[T]]) -> list[Group[T]]:
         mask = stack(groups, Column.MASK)
@@ -81,8 +81,11 @@ class Advantages:
     def _arguments(self, groups: Sequence[Group[T]], mask: Tensor) -> dict[str, Any]:
         scores = [score for group in groups for score in group.scores]
         labels = torch.arange(len(groups)).repeat_interleave(torch.tensor([len(group.scores) for group in groups]))
-        sampled = chosen(groups) if Column.REJECTED in groups[0].columns else mask
-        last = torch.from_numpy(mask.shape[1] - 1 - sampled.flip(1).numpy().argmax(1, keepdims=True))
+        # The score goes on the last token that is trained on, or estimators that sum over those would never see it.
+        ends = mask
+        if Column.REJECTED in groups[0].columns:
+            ends = torch.where(mask.any(1, keepdim=True), mask, chosen(groups))
+        last = torch.from_numpy(mask.shape[1] - 1 - ends.flip(1).numpy().argmax(1, keepdims=True))
         rewards = torch.zeros(mask.shape, dtype=torch.float64)
         rewards.scatter_(1, last, _column([score.value for score in scores])[:, None])
         if Column.PENALTY in groups[0].columns:

@@ -15,15 +15,18 @@ class Formula:
     def __init__(
         self,
         setting: str,
-        built_in: Mapping[str, Callable[..., Any]],
+        built_in: Callable[..., Any] | None,
         tensors: Collection[str],
         settings: AlgorithmSettings,
     ) -> None:
-        """`setting` names it. It may ask for any of `tensors`, of the section's settings, and of the options."""
+        """`setting` names it, and unless it is `built_in`, it is loaded by that name.
+
+        It may ask for any of `tensors`, of the section's settings, and of the options.
+        """
         name = getattr(settings, setting)
         self._label = f"algorithm.{setting} ({name})"
         try:
-            self._function = built_in.get(name) or load_function(name)
+            self._function = built_in or load_function(name)
         except (Exception, SystemExit) as error:
             raise UserError(f"Cannot use {self._label}: {describe_error(error)}.") from None
         signature, constants = inspect.signature(self._function), {**dict(settings), **settings.options}

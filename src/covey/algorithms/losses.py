@@ -4,7 +4,7 @@ Tensors are [responses, positions], and hold zeros where the mask is off.
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -73,21 +73,23 @@ def geo_mean(
     return loss, _metrics(log_ratio, gains & is_outside, loses & is_outside)
 
 
-POLICY_LOSSES: dict[str, Callable[..., Any]] = {
-    "ppo": ppo,
-    "gspo": gspo,
-    "cispo": cispo,
-    "sapo": sapo,
-    "gpg": gpg,
-    "geo_mean": geo_mean,
+class Traits(NamedTuple):
+    """What covey may assume of a policy loss. The defaults are safe for any, and are those of a user's own."""
+
+    reduction: LossReduction | None = None  # for one that is defined for each response, whatever the recipe's is
+    # Whether the loss and its metrics are 0 wherever the advantage is. A tied group then takes no pass.
+    ignores_ties: bool = False
+    ratio_metrics: tuple[str, ...] = ("ppo_kl",)  # but for these, which are then means of the tokens that did run
+
+
+POLICY_LOSSES: dict[str, tuple[Callable[..., Any], Traits]] = {
+    "ppo": (ppo, Traits(ignores_ties=True)),
+    "gspo": (gspo, Traits("seq-mean-token-mean", ignores_ties=True)),
+    "cispo": (cispo, Traits(ignores_ties=True, ratio_metrics=("ppo_kl", "pg_clipfrac"))),
+    "sapo": (sapo, Traits("seq-mean-token-mean", ignores_ties=True)),
+    "gpg": (gpg, Traits(ignores_ties=True)),
+    "geo_mean": (geo_mean, Traits("seq-mean-token-mean", ignores_ties=True)),
 }
-# These are defined for each response, so they keep their own reduction whatever the recipe's is.
-OWN_REDUCTIONS: dict[str, LossReduction] = dict.fromkeys(("gspo", "sapo", "geo_mean"), "seq-mean-token-mean")
-
-
-def metrics_of_the_ratio_alone(loss: str) -> tuple[str, ...]:
-    """A built-in loss, and its other metrics, are 0 wherever the advantage is."""
-    return ("ppo_kl", "pg_clipfrac") if loss == "cispo" else ("ppo_kl",)
 
 
 def value_loss(value: Tensor, old_value: Tensor, returns: Tensor, clip: float) -> TokenLoss:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from covey.algorithms.formula import Formula
 from covey.algorithms.kl import estimate_kl
-from covey.algorithms.losses import OWN_REDUCTIONS, POLICY_LOSSES, value_loss
+from covey.algorithms.losses import POLICY_LOSSES, Traits, value_loss
 from covey.algorithms.masked import masked
 from covey.algorithms.reductions import Counts, reduce
 from covey.errors import UserError
@@ -33,7 +33,8 @@ def old_policy_column(recipe: Recipe) -> Column:
 class PolicyLoss:
     def __init__(self, recipe: Recipe) -> None:
         self.settings = settings = recipe.algorithm
-        self.formula = Formula("loss", POLICY_LOSSES, _LOSS_ARGUMENTS, settings)
+        built_in, self.traits = POLICY_LOSSES.get(settings.loss, (None, Traits()))
+        self.formula = Formula("loss", built_in, _LOSS_ARGUMENTS, settings)
         self._length = settings.reduction_length or recipe.sampling.max_response_length
         self._old = old_policy_column(recipe)
         self._distillation = recipe.distillation
@@ -45,6 +46,12 @@ class PolicyLoss:
             Column.SAMPLER_LOGPROB: "sampler_logprob" in self.formula.asks_for,
         }
         self.needs = frozenset([Column.MASK, self._old, *filter(optional.get, optional)])
+
+    @property
+    def ignores_ties(self) -> bool:
+        """Whether the whole of it, with any extra terms, has no gradient where the advantage is 0."""
+        has_other_terms = self.settings.kl_coef or self.settings.entropy_coef or self._distillation.teachers
+        return self.traits.ignores_ties and not has_other_terms
 
     def __call__(self, logprob: Tensor, entropy: Tensor, columns: Columns, counts: Counts) -> Loss:
         settings, mask = self.settings, columns[Column.MASK]
@@ -80,7 +87,7 @@ class PolicyLoss:
             raise UserError(f"algorithm.loss ({settings.loss}) has no gradient. It must be computed from `logprob`.")
         if "weights" not in self.formula.asks_for:
             losses = losses * weights
-        value = reduce(losses, mask, OWN_REDUCTIONS.get(settings.loss, settings.reduction), counts, self._length)
+        value = reduce(losses, mask, self.traits.reduction or settings.reduction, counts, self._length)
         token_metrics = {name: self.formula.spread(values, mask) for name, values in (token_metrics or {}).items()}
         return _loss(value, {"pg_loss": value}, token_metrics, mask, counts)
 

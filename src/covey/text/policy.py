@@ -5,7 +5,6 @@ from contextlib import nullcontext
 
 import torch
 
-from covey.algorithms.losses import metrics_of_the_ratio_alone
 from covey.algorithms.masked import picked
 from covey.algorithms.objectives import Loss, PolicyLoss
 from covey.protocols import Annotator
@@ -96,7 +95,7 @@ class Policy(TextLearner):
         descent = self.model.descend(groups, needs, loss_of, self.optimizer, lr, fills)
         # A skipped group's ratios are not known, so a mean that needs them is of the tokens that ran.
         scale = counts.num_tokens / counts_of(groups).num_tokens
-        of_ratios = metrics_of_the_ratio_alone(self._loss.settings.loss)
+        of_ratios = self._loss.traits.ratio_metrics
         means = {name: Stat(stat.total * scale) for name, stat in descent.metrics.items() if name in of_ratios}
         metrics.append(prefixed("actor/", descent.metrics | means))
         return descent
@@ -122,13 +121,15 @@ def starting_metrics(groups: TextGroups) -> Metrics:
     if not groups:
         return {}
     mask = chosen(groups)
-    trainer, sampler, entropy = (
-        picked(stack(groups, name), mask).double()
-        for name in (Column.OLD_LOGPROB, Column.SAMPLER_LOGPROB, Column.ENTROPY)
-    )
+
+    def values(column: Column) -> torch.Tensor:
+        return picked(stack(groups, column), mask).double()
+
+    trainer, sampler = values(Column.OLD_LOGPROB), values(Column.SAMPLER_LOGPROB)
     log_ratio, gap, count = trainer - sampler, (trainer.exp() - sampler.exp()).abs(), len(trainer)
+    has_entropy = Column.ENTROPY in groups[0].columns  # not if the user's own step gave the old log-probabilities
     return {
-        "actor/entropy": Stat(entropy.sum().item(), count),
+        **({"actor/entropy": Stat(values(Column.ENTROPY).sum().item(), count)} if has_entropy else {}),
         "training/rollout_probs_diff_mean": Stat(gap.sum().item(), count),
         "training/rollout_probs_diff_max": Stat(gap.max().item(), count, Reduction.MAX),
         "training/rollout_probs_diff_std": Stat(gap.std().item() if count > 1 else 0.0),
