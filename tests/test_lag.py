@@ -13,6 +13,7 @@ import tiny_pipelines
 from clusters import ray_cluster  # noqa: F401
 from covey import Column
 from covey.recipe import load_recipe
+from covey.recipe.notices import text_notices
 from covey.text.sampler import TextSampler
 
 WORST = "training/off_policy/trajectory_staleness_worst/max"
@@ -141,18 +142,29 @@ def test_diffusion_trains_on_stale_pictures(tmp_path, method):
         assert steps[0]["rollout_corr/rollout_is_mean"] == 1 != steps[1]["rollout_corr/rollout_is_mean"]
 
 
+DISTILLED = ["distillation.teachers={big: {path: big}}", "distillation.use_rewards=false"]
+
+
 @pytest.mark.parametrize(
     ("overrides", "weights"),
     [
         (["correction.weights=sequence"], "sequence"),
         (["correction.bypass=true"], None),
         (["correction.bypass=true", "algorithm.loss=gpg"], "token"),  # which has no ratio
+        (["correction.bypass=true", *DISTILLED], "token"),  # nor has the teachers' KL
+        (["correction.bypass=true", *DISTILLED, "distillation.as_advantage=true"], None),
         (["diffusion.method=grpo_guard"], "token"),
         (["diffusion.method=dpo"], None),
     ],
 )
 def test_lag_is_corrected_once_where_there_are_log_probabilities(overrides, weights):
     assert load_recipe("gsm8k", ["train.max_lag=1", *overrides]).correction.weights == weights
+
+
+@pytest.mark.parametrize(("arguments", "is_told"), [({"logprob"}, True), ({"logprob", "old_logprob"}, False)])
+def test_a_users_loss_with_no_ratio_is_told_that_bypass_leaves_the_lag_uncorrected(arguments, is_told):
+    recipe = load_recipe("gsm8k", ["train.max_lag=1", "correction.bypass=true", "algorithm.loss=mine.py:loss"])
+    assert any("nothing corrects" in notice for notice in text_notices(recipe, False, arguments)) == is_told
 
 
 def test_a_judge_on_the_trainers_devices_is_refused():

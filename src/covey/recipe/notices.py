@@ -2,10 +2,9 @@
 
 from collections.abc import Collection, Iterator
 
+from covey.recipe.algorithm import ADVANTAGES
 from covey.recipe.settings import Recipe
 from covey.recipe.unused import Unused, unused_for_any, unused_for_diffusion, unused_for_text
-
-_GROUP_BASELINES = ("grpo", "rloo", "opo", "gpg", "gdpo", "reinforce_plus_plus_baseline")
 
 
 def text_notices(
@@ -13,7 +12,7 @@ def text_notices(
 ) -> Iterator[str]:
     """`formula_arguments` are those that the advantage estimator or the loss takes."""
     if not recipe.is_supervised:
-        yield from _doubtful_for_text(recipe)
+        yield from _doubtful_for_text(recipe, formula_arguments)
     yield from _notices(recipe, unused_for_text(recipe, has_own_reward, formula_arguments, has_media))
 
 
@@ -39,9 +38,10 @@ def _notices(recipe: Recipe, unused: Unused) -> Iterator[str]:
             yield f"{', '.join(keys)} {'has' if len(keys) == 1 else 'have'} no effect, because {reason}."
 
 
-def _doubtful_for_text(recipe: Recipe) -> Iterator[str]:
+def _doubtful_for_text(recipe: Recipe, arguments: Collection[str]) -> Iterator[str]:
     validation, algorithm, correction = recipe.validation, recipe.algorithm, recipe.correction
-    if algorithm.advantage in _GROUP_BASELINES and recipe.sampling.n == 1 and recipe.learns_from_rewards:
+    has_group_baseline = algorithm.advantage in ADVANTAGES and "groups" in arguments
+    if has_group_baseline and recipe.sampling.n == 1 and recipe.learns_from_rewards:
         yield (
             f"With sampling.n=1, {algorithm.advantage.upper()} has no group baseline: each advantage is just the "
             "reward. Set it to 4 or more."
@@ -50,8 +50,14 @@ def _doubtful_for_text(recipe: Recipe) -> Iterator[str]:
         yield "With sampling.top_k=1, a group's responses are all the same, so there is nothing to learn from."
     if validation.temperature == 0 and (validation.n > 1 or validation.top_k or validation.top_p < 1):
         yield "validation.n, top_k and top_p have no effect on the answers, because validation.temperature is 0."
-    if correction.bypass and correction.weights and algorithm.loss != "gpg":
+    has_ratio = recipe.uses_policy_loss and ("old_logprob" in arguments or "sampler_logprob" in arguments)
+    if correction.bypass and correction.weights and has_ratio:
         yield "With correction.bypass, the ratio corrects for the sampler already, and correction.weights does again."
+    elif correction.bypass and recipe.train.max_lag and not (correction.weights or has_ratio):
+        yield (
+            f"correction.bypass leaves the lag to the loss's ratio, but {algorithm.loss} takes no old_logprob, so "
+            "nothing corrects for it. Set correction.weights=token."
+        )
 
 
 def _doubtful_for_workers(recipe: Recipe) -> Iterator[str]:

@@ -74,6 +74,11 @@ class Recipe(Section):
         return not self.is_supervised and (self.distillation.use_rewards or not self.distillation.teachers)
 
     @property
+    def uses_policy_loss(self) -> bool:
+        """Whether `algorithm.loss` is applied: to the rewards' advantages, or to the teachers'."""
+        return self.learns_from_rewards or self.distillation.as_advantage
+
+    @property
     def temperature(self) -> float:
         """What the trainer divides the policy's logits by."""
         return 1.0 if self.is_supervised else self.sampling.temperature
@@ -121,8 +126,8 @@ class Recipe(Section):
     @model_validator(mode="after")
     def _lag_is_corrected(self) -> Self:
         """With `bypass` the loss's ratio does it, if the loss has one. NFT, DPO and SFT need none."""
-        by_ratio = self.correction.bypass and (self.is_diffusion or self.algorithm.loss != "gpg")
-        has_ratios = self.diffusion.trains_on_steps and not self.is_supervised
-        if not self.train.max_lag or self.correction.weights or by_ratio or not has_ratios:
+        has_ratio = self.is_diffusion or (self.uses_policy_loss and self.algorithm.loss != "gpg")
+        is_corrected = self.correction.weights or (self.correction.bypass and has_ratio)
+        if not self.train.max_lag or is_corrected or self.is_supervised or not self.diffusion.trains_on_steps:
             return self
         return self.model_copy(update={"correction": self.correction.model_copy(update={"weights": "token"})})
