@@ -49,6 +49,17 @@ def test_r1_a_run_records_the_rule_and_the_share_without_an_answer(recipe, tmp_p
     assert "gsm8k_rule: lenient" in (run / "recipe.yaml").read_text()
 
 
+@pytest.mark.parametrize(
+    ("function", "is_told"),
+    [(lambda solution_str: 0, True), (lambda reward_router_address: 0, False), (lambda **arguments: 0, False)],
+)
+def test_a_judge_that_the_function_cannot_ask_is_reported(caplog, function, is_told):
+    judge = {"reward_router_address": "unused", "model_name": None}
+    with closing(FunctionScorer(RewardSettings(workers=1), str, function, wait=False, judge=judge)) as scorer:
+        scorer.wait_until_ready()
+    assert ("does not take reward_router_address" in caplog.text) == is_told
+
+
 def test_a_function_gets_the_arguments_that_it_asks_for():
     def everything(data_source, solution_str, ground_truth, extra_info, bonus):
         return {"score": bonus, "seen": repr([data_source, solution_str, ground_truth, extra_info]), "ok": True}

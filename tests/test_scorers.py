@@ -10,6 +10,7 @@ import subprocess
 import sys
 import time
 from contextlib import closing
+from decimal import Decimal
 from pathlib import Path
 
 import pytest
@@ -352,3 +353,10 @@ def test_verls_math_verify(verl, caplog):
     assert [score(model_output=r"It is $\frac{2}{8}$" + " ok" * 200, ground_truth=t) for t in ("0.25", "2")] == [1, 0]
     assert score(ENDLESS, "1/4", timeout_score=-1, timeout=1) == -1
     assert "math-verify ran past 1 s" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("truth", "written"), [(72.0, "72"), (1e-5, "0.00001"), (Decimal("72.00"), "72"), (100, "100")]
+)
+def test_a_truth_that_is_stored_as_a_number_is_read_as_a_response_would_write_it(truth, written):
+    assert rules.compute_score(GSM8K, f"#### {written}", truth)["score"] == 1

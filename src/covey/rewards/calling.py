@@ -5,17 +5,16 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from covey.paths import location
-from covey.rewards.worker import ARGUMENTS, Call, by_keyword
+from covey.rewards.worker import ARGUMENTS, Call, by_keyword, named_parameters
 
-TOKENIZER, MODEL_SCORE = "reward_model_tokenizer", "reward_model_score"
+ADDRESS, TOKENIZER, MODEL_SCORE = "reward_router_address", "reward_model_tokenizer", "reward_model_score"
 
 
 def bind_text(
     judge: Mapping[str, Any], has_reward_model: bool, function: Callable[..., Any], options: Mapping[str, Any]
 ) -> Call:
-    parameters = inspect.signature(function).parameters
-    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
-    if has_reward_model and not (takes_any or MODEL_SCORE in parameters):
+    parameters = named_parameters(function)
+    if has_reward_model and parameters is not None and MODEL_SCORE not in parameters:
         raise TypeError(
             f"it does not take {MODEL_SCORE}, so reward_model.path would count for nothing; add that argument, or "
             "if the function asks the model for text, set judge.model in place of reward_model.path"
@@ -32,7 +31,7 @@ def with_judge(
 ) -> Call:
     """As `by_keyword`. `judge` is the arguments that tell of the judge, if there is one."""
     parameters = inspect.signature(function).parameters
-    address = parameters.get("reward_router_address")
+    address = parameters.get(ADDRESS)
     if address and address.default is address.empty and not (judge or address.name in options):
         raise TypeError(f"it takes {address.name}, but there is no judge; set judge.model or judge.url")
     if not judge:

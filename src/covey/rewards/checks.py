@@ -11,9 +11,9 @@ from covey.errors import UserError
 from covey.extras import require
 from covey.recipe.episodes import SandboxSettings
 from covey.recipe.rewards import RewardSettings
-from covey.rewards import exact_match, geo3k, programs, rules
+from covey.rewards import exact_match, programs, rules
 from covey.rewards.pool import default_num_workers
-from covey.rewards.rules import Rule
+from covey.rewards.rules import Rule, Truth
 from covey.tools.sandbox import run_code
 from covey.tools.service import ServiceError
 from covey.types import Row
@@ -39,27 +39,26 @@ def check_rules_apply(rows: Iterable[Row], settings: RewardSettings, sandbox: Sa
             rule = rules.rule_for(source)
         except NotImplementedError as error:
             raise UserError(
-                f"{its_rows[0].place}: {error}. Set reward.function to your own, as file.py:name."
+                f"{its_rows[0].place}: {error}. Set reward.function to your own, as file.py:name. For rows that have "
+                "no data_source, data.default_source can name one of those."
             ) from None
         _require_packages(rule, source, settings.math_rule)
-        match rule:
-            case Rule.GSM8K | Rule.LOOKUP | Rule.COUNTING:
+        match rule.truth:
+            case Truth.NUMBER:
                 _check_numbers(its_rows, settings.gsm8k_rule)
-            case Rule.SEARCH:
+            case Truth.ANSWERS:
                 _check_truths(its_rows, exact_match.accepted_answers, 'its answers, such as {"target": ["Oslo"]}')
-            case Rule.CODE:
+            case Truth.TESTS:
                 _check_truths(its_rows, programs.read_cases, 'its tests, such as {"inputs": ["1 2"], "outputs": ["3"]}')
                 _check_sandbox(its_rows[0], settings, sandbox)
-            case _:
+            case Truth.TEXT:
                 _check_truths(its_rows, _is_expression, "its answer as text, such as '3/4'")
 
 
 def _require_packages(rule: Rule, source: str, math_rule: str) -> None:
-    if rule in (Rule.MATH, Rule.DAPO) and math_rule == "math-verify":
+    if rule.reads_math_rule and math_rule == "math-verify":
         require("math_verify", "math", "reward.math_rule=math-verify")
-    for package in {Rule.GEO3K: geo3k.PACKAGES, Rule.MMK12: ["math_verify"], Rule.NUMINA: ["math_verify"]}.get(
-        rule, ()
-    ):
+    for package in rule.packages:
         require(package, "math", f"The reward for {source}")
 
 

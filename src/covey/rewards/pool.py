@@ -31,7 +31,7 @@ import cloudpickle
 import psutil
 
 from covey.errors import UserError
-from covey.rewards.worker import Binder, Outcome, Setup, by_keyword
+from covey.rewards.worker import Binder, Loaded, Outcome, Setup, by_keyword
 from covey.run import children
 
 logger = logging.getLogger(__name__)
@@ -88,17 +88,16 @@ class _Process:
         with suppress(OSError):  # it has ended, which waiting for it will tell
             self.connection.send(setup)
 
-    def wait_until_loaded(self) -> bool:
-        """Returns whether the function is async."""
+    def wait_until_loaded(self) -> Loaded:
         try:
             if not self.connection.poll(START_UP_SECONDS):
                 raise UserError(f"The reward function did not finish loading in {START_UP_SECONDS} s.")
-            problem, is_async = self.connection.recv()
+            loaded: Loaded = self.connection.recv()
         except (EOFError, OSError):
-            problem = f"its process ended with status {self._process.wait()}"
-        if problem:
-            raise UserError(f"Cannot use the reward function: {problem}.")
-        return is_async
+            loaded = Loaded(f"its process ended with status {self._process.wait()}")
+        if loaded.problem:
+            raise UserError(f"Cannot use the reward function: {loaded.problem}.")
+        return loaded
 
     def answers(self, deadline: float) -> list[tuple[int, Outcome, bool]]:
         """All that have come, each with its call's index and whether that was slow. Empty if none comes in time."""
@@ -146,6 +145,7 @@ class Pool:
         self._lock = threading.Lock()  # keeps `close` from missing a process that is being replaced
         self._closed = self._is_async = self._is_quick = False
         self._concurrency = concurrency
+        self._parameters: frozenset[str] | None = None
         self._threads: list[threading.Thread] = []
         self._processes = [_Process() for _ in range(num_workers or default_num_workers())]
         try:
@@ -159,11 +159,15 @@ class Pool:
 
     def wait_until_ready(self) -> None:
         """Returns once every worker has loaded the function, or raises why one could not."""
-        are_async = [process.wait_until_loaded() for process in self._processes]
-        self._is_async = all(are_async)
+        loaded, *_ = [process.wait_until_loaded() for process in self._processes]
+        self._is_async, self._parameters = loaded.is_async, loaded.parameters
         for slot in range(len(self._processes)):
             self._threads.append(threading.Thread(target=self._serve, args=(slot,), name="covey-reward", daemon=True))
             self._threads[-1].start()
+
+    def takes(self, argument: str) -> bool:
+        """Whether the function would be given it. Ask once the pool is ready."""
+        return self._parameters is None or argument in self._parameters
 
     def submit(self, arguments: Sequence[dict[str, Any]]) -> Future[list[Outcome]]:
         """One or more calls. Cancelling the future drops those that have not been sent."""

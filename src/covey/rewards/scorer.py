@@ -1,6 +1,7 @@
 """The scorer role: one call of a reward function for each sample."""
 
 import asyncio
+import logging
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, Generic
@@ -9,10 +10,12 @@ from covey.errors import UserError
 from covey.recipe.episodes import SandboxSettings
 from covey.recipe.rewards import RewardSettings
 from covey.rewards import rules
-from covey.rewards.calling import MODEL_SCORE, bind_text
+from covey.rewards.calling import ADDRESS, MODEL_SCORE, bind_text
 from covey.rewards.checks import NO_SANDBOX, rule_options
 from covey.rewards.pool import Pool
 from covey.types import Failure, Group, Row, Score, T
+
+logger = logging.getLogger(__name__)
 
 FIRST_RETRY_SECONDS, LONGEST_RETRY_SECONDS = 0.25, 30
 GIVEN_IN_PYTHON = "<python>"  # how a recipe records a function that it cannot name
@@ -47,11 +50,13 @@ class FunctionScorer(Generic[T]):
         bind = partial(bind_text, judge or {}, has_reward_model)
         self._pool = Pool(own or rules.compute_score, options, *limits, bind, wait)
         self._solution, self._episode_info = solution, episode_info
-        self._retries = settings.retries
+        self._retries, self._has_judge = settings.retries, bool(judge)
         self._turn_info = SINGLE_TURN if settings.add_turn_info else {}
 
     def wait_until_ready(self) -> None:
         self._pool.wait_until_ready()
+        if self._has_judge:
+            warn_unless_judge_is_asked([self._pool])
 
     async def score(self, group: Group[T], model_scores: Sequence[float] = ()) -> list[Score | Failure]:
         solutions, infos = list(map(self._solution, group.samples)), list(map(self._episode_info, group.samples))
@@ -100,6 +105,14 @@ async def _score_all(pool: Pool, calls: Sequence[dict[str, Any]], retries: int) 
             results[index] = Failure(problem + tries) if problem else Score(outcome.score, outcome.outputs)
         left = [index for index, outcome in outcomes.items() if outcome.worth_retrying]
     return list(results.values())
+
+
+def warn_unless_judge_is_asked(pools: Sequence[Pool]) -> None:
+    if not any(pool.takes(ADDRESS) for pool in pools):
+        logger.warning(
+            f"The judge's settings have no effect, because the reward function does not take {ADDRESS}. "
+            "Add that argument and ask the judge there, or unset judge.model and judge.url."
+        )
 
 
 def check_is_at_hand(function: str | Callable[..., Any] | None) -> None:

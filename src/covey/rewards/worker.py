@@ -18,7 +18,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
-from typing import Any
+from typing import Any, NamedTuple
 
 import cloudpickle
 
@@ -47,6 +47,14 @@ class Outcome:
     worth_retrying: bool = False
 
 
+class Loaded(NamedTuple):
+    """What became of loading the function."""
+
+    problem: str | None = None
+    is_async: bool = False
+    parameters: frozenset[str] | None = None  # None if it takes any
+
+
 def main() -> None:
     connection = Connection(int(sys.argv[1]))
     _die_when_closed(int(sys.argv[2]))
@@ -57,10 +65,10 @@ def main() -> None:
         function = load_function(reference, "compute_score") if isinstance(reference, str) else reference
         call = bind(function, options)
     except (Exception, SystemExit) as error:
-        connection.send((describe_error(error), False))
+        connection.send(Loaded(describe_error(error)))
         return
     is_async = inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
-    connection.send((None, is_async))
+    connection.send(Loaded(None, is_async, named_parameters(function)))
 
     loop = asyncio.new_event_loop()  # one for all calls, so that a function can keep its connections
 
@@ -107,6 +115,12 @@ def _die_when_closed(lifeline: int) -> None:
     fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
 
 
+def named_parameters(function: Callable[..., Any]) -> frozenset[str] | None:
+    """None if it takes any keyword."""
+    parameters = inspect.signature(function).parameters
+    return None if any(each.kind is each.VAR_KEYWORD for each in parameters.values()) else frozenset(parameters)
+
+
 def by_keyword(
     function: Callable[..., Any],
     options: Mapping[str, Any],
@@ -114,8 +128,7 @@ def by_keyword(
     if_named: Sequence[str] = (),
 ) -> Call:
     """Call with `options`, and with as many of the other arguments as it takes. `**kwargs` takes only `offered`."""
-    signature = inspect.signature(function)
-    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in signature.parameters.values())
+    signature, takes_any = inspect.signature(function), named_parameters(function) is None
     names = [name for name in offered if takes_any or name in signature.parameters]
     names += [name for name in if_named if name in signature.parameters and name not in options]
     try:

@@ -3,18 +3,18 @@
 import re
 from typing import Any
 
-from covey.rewards import rules
+from covey.rewards import numbers, rules
 
 
 def extract_solution(solution_str: str, method: str = "strict") -> str | None:
     if method == "strict":
-        return rules.marked_answer(solution_str)
+        return numbers.marked_answer(solution_str)
     if method != "flexible":
         raise ValueError(f"method should be 'strict' or 'flexible', but is {method!r}")
     # Not covey's lenient rule: this one keeps a number's commas, and the full stop after it.
-    runs = re.findall(r"-?[0-9.,]+", solution_str[-rules.GSM8K_WINDOW :])
-    numbers = [run for run in runs if run != "."] or runs
-    return numbers[-1] if numbers else None
+    runs = re.findall(r"-?[0-9.,]+", solution_str[-numbers.GSM8K_WINDOW :])
+    found = [run for run in runs if run != "."] or runs
+    return found[-1] if found else None
 
 
 def compute_score(

@@ -17,7 +17,7 @@ from covey.recipe.rewards import RewardPart, RewardSettings
 from covey.rewards.address import check_url, judge_arguments
 from covey.rewards.images import ASK_THE_JUDGE, BUILT_IN, calling
 from covey.rewards.pool import Pool
-from covey.rewards.scorer import check_is_at_hand, score_with_retries
+from covey.rewards.scorer import check_is_at_hand, score_with_retries, warn_unless_judge_is_asked
 from covey.types import Failure, Group, Row, Score, T
 
 # Of reward.timeout. A request that gives up by itself is tried again, and costs neither its worker nor its batch.
@@ -50,6 +50,8 @@ class ImageScorer(Generic[T]):
                 assert whole, "check_rows refuses a run with no reward"
                 self._pools.append(stack.enter_context(closing(_pool(whole, settings.options, settings, judge))))
             self._stack = stack.pop_all()
+        if judge.url and (function or may_ask_judge(settings)):
+            warn_unless_judge_is_asked(self._pools)
 
     async def score(self, group: Group[T]) -> list[Score | Failure]:
         row = group.draw.row
