@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, Generic, Protocol
 
 from covey.stats import Metrics
-from covey.types import Column, Draw, Failure, Group, Score, State, T, Weights
+from covey.types import Draw, Failure, Group, Score, State, T, Weights
 
 
 class Visitor(Protocol):
@@ -45,10 +45,6 @@ class Stateful(Protocol):
 
 class Learner(Annotator[T], Stateful, Protocol[T]):
     """Owns its loss, its micro-batches and its optimiser."""
-
-    @property
-    def needs(self) -> frozenset[Column]:
-        """The columns that `update` must be given."""
 
     @property
     def num_updates(self) -> int:
