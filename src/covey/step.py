@@ -1,4 +1,4 @@
-"""One step of a run: what its function may call, and the function that a run has unless its user gives another.
+"""One step of a run: what its function may call. That is `draw`, `sample` and `update`, and the rest are optional.
 
 Whatever order the calls come in, the sampler is paused while the trainer runs, and going again before it is asked for
 anything. The update comes last, because a checkpoint holds the position in the data as it was then.
@@ -10,16 +10,15 @@ from dataclasses import dataclass, field
 from typing import Any, SupportsFloat
 
 from covey.data.order import Plan
-from covey.errors import RunError, UserError
+from covey.errors import UserError
 from covey.groups import check_groups, listed
 from covey.protocols import Annotator, Roles
-from covey.recipe.training import TrainSettings
 from covey.run.checkpoints import Checkpoints
 from covey.run.journal import Journal
 from covey.run.summaries import lag_metrics
 from covey.stats import Metrics, in_phase, summed, timed
 from covey.supply import Supply
-from covey.types import Column, Draw, Group, Score
+from covey.types import Column, Draw, Group
 
 
 @dataclass(frozen=True)
@@ -41,18 +40,6 @@ class Report:
     logged: Metrics = field(default_factory=dict)  # by the step's function. These replace any of the same name
 
 
-@dataclass(frozen=True)
-class _Model:
-    """A role with weights, as a step's function sees it."""
-
-    step: "Step"
-    phase: str
-    role: Annotator[Any]
-
-    def annotate(self, groups: Iterable[Group[Any]]) -> list[Group[Any]]:
-        return self.step._annotated(groups, [(self.phase, self.role)], "annotate")
-
-
 class Step:
     """What the function given to `covey.train(step=...)` is called with. It must call `update` once."""
 
@@ -65,28 +52,6 @@ class Step:
         """It counts from 1, across restarts."""
         return self._number
 
-    @property
-    def policy(self) -> Annotator[Any]:
-        """Its `annotate(groups)` fills `Column.OLD_LOGPROB` and, for text, `Column.ENTROPY`."""
-        return _Model(self, "old_log_prob", self._run.roles.policy)
-
-    @property
-    def reference(self) -> Annotator[Any]:
-        """Its `annotate(groups)` fills `Column.REFERENCE_LOGPROB` or, for diffusion, `Column.REFERENCE_MEAN`."""
-        if self._run.roles.reference is None:
-            raise UserError(
-                "This run has no step.reference. It has one if algorithm.kl_coef or kl_penalty.coef is above 0, "
-                "unless diffusion.method is nft or dpo. A supervised run has one only for dpo."
-            )
-        return _Model(self, "ref", self._run.roles.reference)
-
-    @property
-    def critic(self) -> Annotator[Any]:
-        """Its `annotate(groups)` fills `Column.VALUE`."""
-        if self._run.roles.critic is None:
-            raise UserError("This run has no step.critic. Set critic.enabled=true.")
-        return _Model(self, "values", self._run.roles.critic)
-
     def draw(self) -> list[Draw]:
         """The next `train.prompts_per_step` prompts. Each call moves on through the data."""
         self._check_order("draw")
@@ -95,13 +60,7 @@ class Step:
     def sample(self, draws: Iterable[Draw]) -> list[Group[Any]]:
         """A scored group for each draw, in their order. A draw that is given again gets new samples."""
         self._check_order("sample")
-        draws = listed(draws, Draw, "sample")
-        if wrong := [draw for draw in draws if not isinstance(draw.n, int) or draw.n < 1 or draw.validation]:
-            raise UserError(
-                f"step.sample was given a draw with n={wrong[0].n!r} and validation={wrong[0].validation}. "
-                "It takes training draws, each for a whole number of samples, 1 or more."
-            )
-        if not draws:
+        if not (draws := _checked_draws(draws)):
             return []
         if self._is_paused:
             self._resume_sampler()
@@ -134,13 +93,29 @@ class Step:
     def log(self, name: str, value: SupportsFloat) -> None:
         """Report a metric of this step. It replaces any of the same name, covey's own included."""
         self._check_not_over("log")
-        try:
-            number = value if type(value) is int else float(value)
-        except (TypeError, ValueError, RuntimeError):  # the last is torch's, for a tensor of many
-            number = math.nan
-        if not isinstance(name, str) or not math.isfinite(number):
-            raise UserError(f"step.log takes a name and one finite number, but was given {name!r} and {value!r:.80}.")
-        self._report.logged[name] = summed(number)
+        self._report.logged[name] = summed(_checked_number(name, value))
+
+    @property
+    def policy(self) -> Annotator[Any]:
+        """Its `annotate(groups)` fills `Column.OLD_LOGPROB` and, for text, `Column.ENTROPY`."""
+        return _Model(self, "old_log_prob", self._run.roles.policy)
+
+    @property
+    def reference(self) -> Annotator[Any]:
+        """Its `annotate(groups)` fills `Column.REFERENCE_LOGPROB` or, for diffusion, `Column.REFERENCE_MEAN`."""
+        if self._run.roles.reference is None:
+            raise UserError(
+                "This run has no step.reference. It has one if algorithm.kl_coef or kl_penalty.coef is above 0, "
+                "unless diffusion.method is nft or dpo. A supervised run has one only for dpo."
+            )
+        return _Model(self, "ref", self._run.roles.reference)
+
+    @property
+    def critic(self) -> Annotator[Any]:
+        """Its `annotate(groups)` fills `Column.VALUE`."""
+        if self._run.roles.critic is None:
+            raise UserError("This run has no step.critic. Set critic.enabled=true.")
+        return _Model(self, "values", self._run.roles.critic)
 
     def _annotated(
         self, groups: Iterable[Group[Any]], annotators: Sequence[tuple[str, Annotator[Any]]], method: str
@@ -209,34 +184,33 @@ def load_sampler(run: Run) -> Metrics:
     return run.roles.sampler.load(weights) or {}
 
 
-def built_in(settings: TrainSettings, step: Step) -> None:
-    step.update(_filtered(step, settings, settings.filter_by) if settings.filter_by else step.sample(step.draw()))
+@dataclass(frozen=True)
+class _Model:
+    """A role with weights, as a step's function sees it."""
+
+    step: Step
+    phase: str
+    role: Annotator[Any]
+
+    def annotate(self, groups: Iterable[Group[Any]]) -> list[Group[Any]]:
+        return self.step._annotated(groups, [(self.phase, self.role)], "annotate")
 
 
-def _filtered(step: Step, settings: TrainSettings, output: str) -> list[Group[Any]]:
-    """DAPO's filter: the next groups that teach something."""
-    kept: list[Group[Any]] = []
-    for num_batches in range(1, settings.max_filter_rounds + 1):
-        kept += [group for group in step.sample(step.draw()) if _varies(group, output)]
-        if len(kept) >= settings.prompts_per_step:
-            num_drawn = num_batches * settings.prompts_per_step
-            step.log("train/num_gen_batches", num_batches)
-            step.log("reward/filtered_groups", (num_drawn - len(kept)) / num_drawn)
-            return kept[: settings.prompts_per_step]
-    raise RunError(
-        f"In {settings.max_filter_rounds} batches of prompts, only {len(kept)} groups had responses that differ in "
-        f"{output}, and a step needs {settings.prompts_per_step}. The problems are too easy or too "
-        "hard for this model, or the reward never varies. To go on drawing, raise train.max_filter_rounds."
-    )
+def _checked_draws(draws: Iterable[Draw]) -> list[Draw]:
+    draws = listed(draws, Draw, "sample")
+    if wrong := [draw for draw in draws if not isinstance(draw.n, int) or draw.n < 1 or draw.validation]:
+        raise UserError(
+            f"step.sample was given a draw with n={wrong[0].n!r} and validation={wrong[0].validation}. "
+            "It takes training draws, each for a whole number of samples, 1 or more."
+        )
+    return draws
 
 
-def _varies(group: Group[Any], output: str) -> bool:
-    """A group of one has nothing to tie with, and stays."""
-    return len(group.scores) == 1 or len({_output(score, output) for score in group.scores}) > 1
-
-
-def _output(score: Score, name: str) -> float | str:
-    outputs = {"score": score.value, **score.details, "reward": score.value}
-    if name not in outputs:
-        raise UserError(f"train.filter_by is {name}, but the reward's outputs are {', '.join(outputs)}.")
-    return outputs[name]
+def _checked_number(name: str, value: SupportsFloat) -> float:
+    try:
+        number = value if type(value) is int else float(value)
+    except (TypeError, ValueError, RuntimeError):  # the last is torch's, for a tensor of many
+        number = math.nan
+    if not isinstance(name, str) or not math.isfinite(number):
+        raise UserError(f"step.log takes a name and one finite number, but was given {name!r} and {value!r:.80}.")
+    return number

@@ -7,9 +7,10 @@ from typing import Any
 
 from covey.errors import UserError
 from covey.functions import describe_error, load_function
+from covey.loop import built_in_step
 from covey.recipe import Recipe
 from covey.rewards.scorer import GIVEN_IN_PYTHON
-from covey.step import StepFunction, built_in
+from covey.step import StepFunction
 
 
 def naming(function: Callable[..., Any], argument: str, setting: str, recipe: Recipe) -> Recipe:
@@ -24,7 +25,7 @@ def naming(function: Callable[..., Any], argument: str, setting: str, recipe: Re
 def step_function(recipe: Recipe, given: StepFunction | None = None) -> StepFunction:
     name = recipe.train.step_function
     if not name or recipe.validation.only:
-        return partial(built_in, recipe.train)
+        return partial(built_in_step, recipe.train)
     if given is None and name.startswith(GIVEN_IN_PYTHON):
         raise UserError(
             f"This recipe's step, {name}, was given to covey.train() as a function. "
