@@ -97,7 +97,7 @@ def test_an_interrupted_run_exits_128_plus_the_signal_and_leaves_no_process(reci
         process.send_signal(number)
         _, errors = process.communicate()
     assert (process.returncode, errors) == (128 + number, "")
-    assert [worker.is_running() for worker in workers] == [False]
+    assert [worker.is_running() for worker in workers] == [False, False]
     assert len(tiny.read_metrics(tmp_path / "run")) >= 2
     assert (tmp_path / "run" / "model-unfinished" / "model.safetensors").exists()
 

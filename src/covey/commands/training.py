@@ -22,6 +22,7 @@ from covey.run.console import Console
 from covey.run.folder import PROFILES, RunFolder, as_json
 from covey.run.interrupts import Interrupts
 from covey.run.journal import Journal
+from covey.run.live_page import live_page
 from covey.run.profiling import Profiler
 from covey.run.requeue import Bookmark
 from covey.run.storage import Checkpoint
@@ -116,6 +117,7 @@ def _run(job: _Job, start: Checkpoint | None) -> None:
         job.has_begun = True
         job.bookmark.place(folder.path)
         checkpoints.recall(history)
+        stack.enter_context(live_page(folder.path, plan.num_steps))
         # Under the run's own name, a look at one of its checkpoints would replace its curves.
         name = f"{recipe.run.name}-validation" if recipe.validation.only else recipe.run.name
         trackers = Trackers(
