@@ -13,7 +13,7 @@ from torch.distributed.tensor.placement_types import _StridedShard
 
 import tiny
 from covey.errors import UserError
-from covey.verl_shards import has_shards, read_shards
+from covey.export.verl_shards import has_shards, read_shards
 from verl_checkpoint import fsdp2_state, make_mesh, write_rank_files, write_verl_checkpoint
 
 RANK_0, RANK_1 = "model_world_size_2_rank_0.pt", "model_world_size_2_rank_1.pt"

@@ -1,10 +1,8 @@
-"""A checkpoint, ours or verl's -> a folder that plain Transformers, PEFT or Diffusers loads."""
+"""A language model's or a critic's checkpoint, ours or verl's -> the files that Transformers or PEFT loads."""
 
 import json
 import re
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
@@ -14,10 +12,9 @@ import torch
 import transformers
 from torch import Tensor
 
-from covey import extras, verl_shards
 from covey.errors import UserError
-from covey.run.shelf import Shelf
-from covey.run.storage import ADAPTER, DESCRIPTION, MANIFEST, Checkpoint
+from covey.export.verl_shards import read_shards
+from covey.run.storage import ADAPTER, DESCRIPTION, Checkpoint
 from covey.text import models
 from covey.text.values import HEAD, head_name
 from covey.training import lora
@@ -39,25 +36,7 @@ class _Stored:
     origin: str | None = None  # that model's fingerprint
 
 
-def export(
-    source: Path, out: Path, form: AdapterForm = "alone", dtype: str | None = None, trust_remote_code: bool = False
-) -> str:
-    """`source` is a run folder, a checkpoint, or a role's folder in one. Returns a line that says what was done."""
-    role = _find_role(source)
-    with _new_folder(out, may_join=out.resolve() == (role / DESCRIPTION).resolve()) as folder:
-        checkpoint = Checkpoint.open(role.parent) if (role.parent / MANIFEST).exists() else None
-        if checkpoint and checkpoint.recipe.get("diffusion", {}).get("method"):
-            extras.require_diffusion()
-            from covey.diffusion.saving import export_checkpoint
-
-            rounded_to = getattr(torch, dtype) if dtype else None
-            is_adapter = export_checkpoint(checkpoint, folder, form != "alone", rounded_to)
-        else:
-            is_adapter = _export_text(checkpoint, role, folder, form, dtype, trust_remote_code)
-    return f"Wrote {'the adapter of ' if is_adapter else ''}{role} to {out}."
-
-
-def _export_text(
+def export_text(
     checkpoint: Checkpoint | None,
     role: Path,
     folder: Path,
@@ -81,18 +60,6 @@ def _export_text(
     return bool(stored.adapter) and form == "alone"
 
 
-def _find_role(source: Path) -> Path:
-    if not source.is_dir():
-        raise UserError(f"There is no folder {source}. Give a run folder, or a global_step_<s> folder in one.")
-    source = Shelf(source).latest() or source
-    for role in (source / "actor", source.resolve()):
-        if role.is_dir() and ((role.parent / MANIFEST).exists() or verl_shards.has_shards(role)):
-            return role
-    if any(source.glob("model/*.json")) or any(source.glob("model/*.safetensors")):
-        raise UserError(f"{source} has no checkpoints, but its model is ready to load as it is, at {source / 'model'}.")
-    raise UserError(f"{source} holds no checkpoint. Give a run folder, or a global_step_<s> folder in one.")
-
-
 def _read_ours(checkpoint: Checkpoint, role: Path) -> _Stored:
     for part in (DESCRIPTION, ADAPTER):
         checkpoint.check_files(f"{role.name}/{part}/")
@@ -105,7 +72,7 @@ def _read_ours(checkpoint: Checkpoint, role: Path) -> _Stored:
 
 def _read_verls(role: Path) -> _Stored:
     weights, adapter = {}, {}
-    for name, tensor in verl_shards.read_shards(role).items():
+    for name, tensor in read_shards(role).items():
         if ".lora_" in name:
             adapter[name.replace(".default", "")] = tensor
         else:
@@ -200,27 +167,3 @@ def _read_json(path: Path) -> dict[str, Any]:
         return dict(json.loads(path.read_bytes()))
     except (OSError, ValueError, TypeError) as error:
         raise UserError(f"Cannot read {path}: {error}.") from None
-
-
-@contextmanager
-def _new_folder(out: Path, may_join: bool) -> Iterator[Path]:
-    """It gets its name only when it is whole. Or it joins a checkpoint's own description, whose files all stay."""
-    if may_join and (any(out.glob("*.safetensors")) or (out / ADAPTER).exists()):
-        raise UserError(f"{out} holds the weights already.")
-    if not may_join and out.exists() and (not out.is_dir() or any(out.iterdir())):
-        raise UserError(f"{out} exists, and is not an empty folder. Choose another.")
-    partial = out.resolve().with_name(f".{out.resolve().name}.partial")
-    try:
-        shutil.rmtree(partial, ignore_errors=True)
-        partial.mkdir(parents=True)
-        yield partial
-        if not may_join:
-            partial.rename(out.resolve())
-            return
-        for path in list(partial.iterdir()):
-            if not (out / path.name).exists():
-                path.rename(out / path.name)
-    except (OSError, safetensors.SafetensorError) as error:
-        raise UserError(f"Cannot write {out}: {error}.") from None
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
