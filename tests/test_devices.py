@@ -292,6 +292,13 @@ def test_v2_without_the_compiler_and_graphs_tritons_kernels_still_run(triton_dev
     assert step["rollout_corr/k3_kl"] < 1e-8
 
 
+@without_gpu
+def test_v2_a_run_that_names_the_fast_path_stops_if_triton_fails(triton_device, monkeypatch, recipe):
+    fake_devices.break_triton(monkeypatch)
+    with pytest.raises(covey.UserError, match=r"no build for this device.*system.path=auto.*system.path=plain"):
+        covey.train(recipe, ["system.path=fast"])
+
+
 def test_v2_a_gpu_with_no_triton_package_says_so(triton_device, monkeypatch):
     monkeypatch.setattr(devices, "find_spec", lambda _: None)
     assert trials.run(triton_device) == {Feature.TRITON: "the triton package is not installed"}

@@ -259,11 +259,18 @@ def test_a_bad_pair_is_refused_by_its_place(offline, tmp_path, changes, message)
     ],
 )
 def test_an_attention_backend_is_used_by_every_role_if_it_works(recipe, caplog, name, used):
-    with caplog.at_level(logging.INFO, "covey"), assembled(recipe, f"system.attention={name}") as parts:
+    with caplog.at_level(logging.INFO, "covey"), assembled(recipe, f"system.attention=[{name}, native]") as parts:
         denoisers = parts.roles.sampler._denoiser, parts.roles.policy.objective._replay.denoiser
         assert parts.roles.policy.update([parts.groups()], 1)["actor/grad_norm"].value > 0
     assert {p._attention_backend for d in denoisers for p in d.transformer.attn_processors.values()} == {used}
     assert ("does not work here" in caplog.text) == (name != used)
+
+
+@pytest.mark.parametrize("wish", ["_flash_3_varlen_hub", "nonesuch", "[_native_npu, nonesuch]"])
+def test_v2_a_named_backend_that_fails_stops_the_run_with_the_others(recipe, wish):
+    said = rf"system.attention has {wish.strip('[]').split(',')[0]}, which does not work here.*Set it to native.* flex,"
+    with pytest.raises(covey.UserError, match=said):
+        covey.train(recipe, [f"system.attention={wish}"])
 
 
 def test_each_prompt_is_encoded_once_and_the_negative_once_a_run(recipe):

@@ -201,7 +201,7 @@ def test_keys_reach_their_settings(arguments, expected):
 @pytest.mark.parametrize("sampler", ["FLASH_ATTN_3_HUB", "FLASH_ATTN_HUB", "FLASH_ATTN", "TORCH_SDPA"])
 def test_any_pair_of_attention_backends_is_one_choice(trainer, sampler):
     translation = translate(f"{MODEL}.attn_backend={trainer} {ROLLOUT}.rollout_attn_backend={sampler}")
-    assert translation.recipe.system.attention == trainer
+    assert translation.recipe.system.attention == (trainer if trainer == "native" else [trainer, "native"])
     assert "Ignored, since the sampler uses the trainer's attention: rollout_attn_backend." in translation.notices
 
 

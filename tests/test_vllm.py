@@ -16,8 +16,8 @@ import tiny
 from covey.backends.vllm import staging, support
 from covey.compat import translate
 from covey.recipe import load_recipe
+from covey.recipe.model import LoraSettings
 from covey.recipe.notices import text_notices
-from covey.recipe.settings import LoraSettings
 from covey.training import lora
 
 needs_vllm = pytest.mark.skipif(not find_spec("vllm"), reason="needs vLLM; see tests/build_vllm.sh")

@@ -11,6 +11,7 @@ from covey.assemble.judging import judged_on
 from covey.assemble.text import preparation as text_preparation
 from covey.assemble.text import roles as text_roles
 from covey.assemble.text.spec import Spec as TextSpec
+from covey.backends.veomni import support as veomni_support
 from covey.data.order import Sizes
 from covey.protocols import Models, Roles
 from covey.ranks import Place
@@ -21,13 +22,15 @@ if TYPE_CHECKING:  # Diffusers is an extra
     from covey.assemble.diffusion import preparation as diffusion_preparation
     from covey.cluster.workers import Workers
 
-__all__ = ["Preparation", "build_roles", "prepare", "running"]
+__all__ = ["Preparation", "build_roles", "judged_by", "prepare", "running"]
 
 Preparation: TypeAlias = "text_preparation.Preparation | diffusion_preparation.Preparation"
 
 
 def prepare(recipe: Recipe, reward: Callable[..., Any] | None = None) -> AbstractContextManager[Preparation]:
     """All of a run that can be had, and checked, without weights or an accelerator."""
+    if recipe.system.trainer == "veomni":
+        veomni_support.check_installed()
     if not recipe.is_diffusion:
         return text_preparation.prepare(recipe, reward)
     extras.require_diffusion()
@@ -60,9 +63,9 @@ def running(
             settle_on(workers, recipe)
             if folder and recipe.saves:
                 check_shared(workers, folder)
-            with _judged_on(workers, preparation, _compose(preparation, build_on(workers, build))) as roles:
+            with judged_by(workers, preparation, _compose(preparation, build_on(workers, build))) as roles:
                 yield roles
-    elif recipe.cluster.shards:
+    elif recipe.cluster.shards or recipe.system.trainer == "veomni":
         from covey.cluster.alone import as_only_rank
 
         with as_only_rank(devices.choose(recipe.system.device)) as place:
@@ -86,7 +89,7 @@ def _build_sharded(recipe: Recipe, sizes: Sizes, place: Place) -> Models[Any]:
     return text_sharded.build_models(TextSpec.read(recipe, sizes), place)
 
 
-def _judged_on(workers: "Workers", preparation: Preparation, roles: Roles[Any]) -> AbstractContextManager[Roles[Any]]:
+def judged_by(workers: "Workers", preparation: Preparation, roles: Roles[Any]) -> AbstractContextManager[Roles[Any]]:
     if not isinstance(preparation, text_preparation.Preparation):
         return judged_on(workers, preparation.recipe, roles, preparation.judge)
     if scoring := preparation.scoring:

@@ -24,6 +24,7 @@ def settle_on(workers: Workers, recipe: Recipe) -> None:
     """Every worker tries its device, and all do without what fails on any, so that every role takes the same path."""
     found = workers.call(workers.everyone, _try, trials.wanted_by(recipe), phase="the start", patience=FILE_SECONDS)
     failures = {feature: reason for each in reversed(found) for feature, reason in each.items()}
+    trials.insist(recipe, failures)
     workers.call(workers.everyone, _adopt, failures, phase="the start")
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from covey.compat import asynchronous, grammar, image_rewards, placement, shared
+from covey.compat import asynchronous, grammar, image_rewards, placement, shared, veomni
 from covey.compat.config_files import MissingConfigError
 from covey.compat.diffusion_keys import (
     ADDABLE,
@@ -79,11 +79,12 @@ def _model(reading: Reading) -> None:
     shared.lora(reading)
     shared.lora_init(reading)
     if values.given(f"{MODEL}.attn_backend"):
-        settings["system.attention"] = values[f"{MODEL}.attn_backend"]
+        name = values[f"{MODEL}.attn_backend"]  # a wish, so that one command serves every device
+        settings["system.attention"] = name if name == "native" else [name, "native"]
     dtypes = values.given("*dtype")  # one model both samples and trains
     settings["system.dtype"] = "float32" if sum(shared.is_float32(reading, key) for key in dtypes) else "auto"
     if reading.choice(ENGINE, ["dp_diffusion", "veomni_diffusion"]) == "veomni_diffusion":
-        reading.notices.append("covey's own trainer does the training, in place of VeOmni.")
+        veomni.read_for_diffusion(reading)
 
 
 def _method(reading: Reading) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from covey.compat import asynchronous, asynchronous_keys, features, grammar, language_models, placement, shared
+from covey.compat import asynchronous, asynchronous_keys, features, grammar, language_models, placement, shared, veomni
 from covey.compat.keys import KeyTables
 from covey.compat.ppo_keys import (
     ACTOR,
@@ -34,23 +34,26 @@ class EntryPoint(NamedTuple):
 
     @property
     def program(self) -> grammar.Program:
-        every = features.EVERY_KEY + self.tables
-        program = every.program(self.home, self.config, OTHER_DEFAULTS, [*ADDABLE, *features.ADDABLE])
+        every = features.EVERY_KEY + veomni.KEYS + self.tables
+        program = every.program(
+            self.home, self.config, OTHER_DEFAULTS, [*ADDABLE, *features.ADDABLE, *veomni.KEYS.mapped]
+        )
         return program._replace(check_features=self.check_features)
 
     def translate(self, arguments: Sequence[str]) -> Translation:
         return self.read(grammar.parse(arguments, self.program))
 
     def read(self, command: grammar.Command, *further: Reader) -> Translation:
-        tables, readers = features.chosen_by(command, self.tables)
+        tables, readers = features.chosen_by(command, veomni.keys_for(command) + self.tables)
         schedule = (_data, shared.length, self.read_lag)
         model = (language_models.model, language_models.precision)
         learning = (_loss, _kl, _correction, _optimizers, _critic, *readers, *further)
         places = (placement.devices, placement.tensor_parallel, placement.sequence_parallel, placement.shards)
-        return read(command, tables, (*schedule, *model, *learning, shared.run, shared.engine, *places))
+        trainer = [veomni.read] * veomni.is_named(command)
+        return read(command, tables, (*schedule, *model, *learning, shared.run, shared.engine, *places, *trainer))
 
     def check_features(self, command: grammar.Command) -> None:
-        tables, _ = features.chosen_by(command, self.tables)
+        tables, _ = features.chosen_by(command, veomni.keys_for(command) + self.tables)
         tables.check_features(command)
 
 

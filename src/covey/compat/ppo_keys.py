@@ -238,9 +238,9 @@ REFUSED = [
         fix="Write it as a function, and give that as +covey.episode.function; see docs/tools.md.",
     ),
     Refused(
-        ["model_engine", "*.megatron.*", "*.veomni.*", "*.torchtitan.*", *under(f"{ACTOR} {REF} critic", "strategy")],
-        "another training engine, such as Megatron or VeOmni",
-        [None, "dp", "fsdp", "fsdp2", "fsdp_turbo"],
+        ["model_engine", "*.megatron.*", "*.torchtitan.*", *under(f"{ACTOR} {REF} critic", "strategy")],
+        "another training engine, such as Megatron",
+        [None, "dp", "fsdp", "fsdp2", "fsdp_turbo", "veomni"],
         "Without its keys, the same model trains on covey's own.",
     ),
     Refused(

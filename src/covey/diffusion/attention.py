@@ -1,13 +1,14 @@
 """One attention backend for the sampler and the trainer, tried once before it is used."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import diffusers
 import torch
 from torch import Tensor
 
 from covey.diffusion.source import Transformer
+from covey.errors import UserError
 from covey.ranks import ALONE, Ranks
 from covey.training.pretrained import quietly
 
@@ -19,16 +20,27 @@ MOST_RELATIVE_ERROR = 0.1  # far above bf16's rounding through a whole model, an
 Trial = Callable[[], tuple[Tensor, ...]]  # gives a pass's values and gradients
 
 
-def choose_attention(transformer: Transformer, name: str, trial: Trial, ranks: Ranks = ALONE) -> str:
-    """Set the backend if, on every rank, `trial` agrees with torch's own under it."""
-    _set_backend(transformer, NATIVE)  # Diffusers' default can be changed by the environment
-    if name == NATIVE:
-        return NATIVE
-    if not (problem := next(filter(None, ranks.gather(_try_backend(transformer, name, trial))), None)):
+def choose_attention(transformer: Transformer, wish: str | Sequence[str], trial: Trial, ranks: Ranks = ALONE) -> str:
+    """Set the first of these backends under which, on every rank, `trial` agrees with torch's own."""
+    problems: dict[str, str] = {}
+    for name in [wish] if isinstance(wish, str) else wish:
+        _set_backend(transformer, NATIVE)  # Diffusers' default can be changed by the environment
+        if name != NATIVE and (found := list(filter(None, ranks.gather(_try_backend(transformer, name, trial))))):
+            problems[name] = found[0]
+            continue
+        if problems:
+            logger.warning(f"{_explained(problems)} {name} attention is used.")
         return name
-    logger.warning(f"system.attention is {name}, which does not work here, so torch's own is used: {problem}.")
     _set_backend(transformer, NATIVE)
-    return NATIVE
+    others = [backend.value for backend in diffusers.AttentionBackendName if backend.value not in {NATIVE, *problems}]
+    raise UserError(
+        f"{_explained(problems)} Set it to {NATIVE}, which is torch's own, or to [{', '.join(problems)}, {NATIVE}] to "
+        f"fall back on that. Diffusers' others, of which most need a package or a device, are {', '.join(others)}."
+    )
+
+
+def _explained(problems: dict[str, str]) -> str:
+    return " ".join(f"system.attention has {name}, which does not work here: {why}." for name, why in problems.items())
 
 
 def _try_backend(transformer: Transformer, name: str, trial: Trial) -> str | None:

@@ -25,12 +25,15 @@ class ShardedDenoiser(Denoiser):
         values: Mapping[str, Tensor],
         team: Team,
         shared: Mapping[str, Tensor] | None = None,
+        cut: sharding.Cut = sharding.cut_by_dtype,
     ) -> None:
         """It shards a hollow `transformer`, and fills it with `values`, or with another model's `shared` shards."""
         super().__init__(family, transformer, dtype)
         self.team, self._root = team, _Root(transformer)
         blocks = family.blocks(transformer)
-        sharding.shard(self._root, transformer, [*blocks, transformer], values, team, self.device, shared=shared)
+        sharding.shard(
+            self._root, transformer, [*blocks, transformer], values, team, self.device, shared=shared, cut=cut
+        )
         for module in self._root.modules():
             if isinstance(module, FSDPModule) and module not in blocks:  # which end in sums
                 module.register_forward_hook(_without_views, prepend=True)

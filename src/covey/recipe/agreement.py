@@ -79,6 +79,8 @@ def _check_engine(recipe: "Recipe") -> None:
         cluster.check_divides("tensor_parallel", "sampler")  # vLLM takes its further devices itself
     elif recipe.is_diffusion:
         raise ValueError("system.engine=vllm samples only text, not for diffusion.method; set system.engine=covey")
+    elif recipe.system.trainer == "veomni":
+        raise ValueError("system.engine=vllm runs only beside covey's trainer; set it, or system.trainer, to covey")
     elif cluster.has_workers or cluster.shards:
         raise ValueError(
             "system.engine=vllm runs beside a trainer on one device, so it cannot have cluster.devices above 1, "

@@ -1,12 +1,12 @@
 """The settings for how one device does its work. They change speed and memory, and the result only by rounding."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import (
-    PositiveInt,
-)
+from pydantic import Field, PositiveInt
 
 from covey.recipe.section import Section
+
+Kernel = Literal["moe", "rms_norm", "rotary_pos_emb", "swiglu_mlp"]  # VeOmni's. Attention and the loss are covey's
 
 
 class SystemSettings(Section):
@@ -15,11 +15,15 @@ class SystemSettings(Section):
     dtype: Literal["auto", "bfloat16", "float32"] = "auto"
     """What the model computes in. `auto` is bf16 on an accelerator that has it, else fp32."""
     path: Literal["auto", "fast", "plain"] = "auto"
-    """`auto` takes the fast path if the model passes the parity check. `fast` stops if it does not."""
+    """`auto` takes the fast path if the model passes the parity check. `fast` stops if that, or Triton, fails."""
     engine: Literal["covey", "vllm"] = "covey"
     """What generates text: covey's own engine, or [vLLM](reference/engines.md)."""
     engine_options: dict[str, Any] = {}
     """Further engine arguments for vLLM, such as `gpu_memory_utilization`."""
+    trainer: Literal["covey", "veomni"] = "covey"
+    """What builds and shards the policy and its reference: covey, or [VeOmni](reference/engines.md)."""
+    trainer_kernels: dict[Kernel, str] = {}
+    """VeOmni's kernels for a language model, such as `{rms_norm: liger_kernel}`. By default, torch's own."""
     compile: bool = True
     """On a GPU and the fast path, compile the model's layers, unless that fails a trial at start-up."""
     graphs: bool = True
@@ -40,5 +44,5 @@ class SystemSettings(Section):
     """Images in each pass of a diffusion trainer. By default, enough to keep the device busy."""
     sampler_images: PositiveInt | None = None
     """Images denoised at once. By default, trained steps take the trainer's size, which saves it an old pass."""
-    attention: str = "native"
-    """For diffusion: a Diffusers attention backend. If it fails a trial at start-up, torch's own is used."""
+    attention: str | Annotated[list[str], Field(min_length=1)] = "native"
+    """For diffusion: a Diffusers attention backend, or a list to try in turn. If none works, the run stops."""

@@ -6,7 +6,7 @@ type that it computes in, so the optimiser treats a shard as it does a whole mod
 """
 
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -19,6 +19,8 @@ from covey.training.team import Team, local
 from covey.training.weights import stored_buffers, trained_parameters, working_dtype
 
 Stored = Mapping[nn.Parameter, Tensor]
+# Puts a root and its blocks, with meta weights, under FSDP2: by rows, and whole only within a call. Last is `on_host`.
+Cut = Callable[[nn.Module, Sequence[nn.Module], Team, torch.device, bool], None]
 
 
 def hollow_out(model: Any, dtype: torch.dtype) -> Stored:
@@ -36,6 +38,17 @@ def values_of(model: nn.Module, stored: Stored) -> dict[str, Tensor]:
     return {name: stored.get(parameter, parameter.data) for name, parameter in model.named_parameters()}
 
 
+def cut_by_dtype(root: nn.Module, blocks: Sequence[nn.Module], team: Team, device: torch.device, on_host: bool) -> None:
+    options: dict[str, Any] = {
+        "mesh": team.mesh,
+        "reshard_after_forward": True,  # the root too: a pass with no gradients would leave it whole, and soon stale
+        "mp_policy": MixedPrecisionPolicy(reduce_dtype=torch.float32, cast_forward_inputs=False),
+        **({"offload_policy": CPUOffloadPolicy(pin_memory=devices.is_accelerator(device))} if on_host else {}),
+    }
+    for module in (*blocks, root):
+        _shard_by_dtype(module, options)
+
+
 def shard(
     root: nn.Module,
     model: nn.Module,
@@ -45,6 +58,7 @@ def shard(
     device: torch.device,
     on_host: bool = False,
     shared: Mapping[str, Tensor] | None = None,
+    cut: Cut = cut_by_dtype,
 ) -> None:
     """Shard a hollow model, and fill it. Its weights are whole only inside a call of `root`, which may be itself.
 
@@ -52,14 +66,12 @@ def shard(
     """
     _assign(model, {p: nn.Parameter(torch.empty_like(p, device="meta"), p.requires_grad) for p in model.parameters()})
 
-    options: dict[str, Any] = {
-        "mesh": team.mesh,
-        "reshard_after_forward": True,  # the root too: a pass with no gradients would leave it whole, and soon stale
-        "mp_policy": MixedPrecisionPolicy(reduce_dtype=torch.float32, cast_forward_inputs=False),
-        **({"offload_policy": CPUOffloadPolicy(pin_memory=devices.is_accelerator(device))} if on_host else {}),
-    }
-    for module in (*blocks, root):
-        _shard_by_dtype(module, options)
+    cut(root, blocks, team, device, on_host)
+    for module in root.modules():
+        if isinstance(module, FSDPModule):
+            # Each loss is a share of the whole mini-batch's already, so gradients are summed, not averaged.
+            module.set_gradient_divide_factor(1)
+            module.set_force_sum_reduction_for_comms(True)
     for block in blocks:
         block.register_forward_pre_hook(_without_views, with_kwargs=True)
 
@@ -99,10 +111,7 @@ def _shard_by_dtype(module: nn.Module, options: Mapping[str, Any]) -> None:
     own = _trained_dtypes(module.parameters(recurse=False)) or _trained_dtypes(module.parameters())
     if len(_trained_dtypes(module.parameters())) > 1:
         _shard_others(module, own.most_common(1)[0][0], options)
-    sharded: FSDPModule = fully_shard(module, **options)
-    # Each loss is a share of the whole mini-batch's already, so gradients are summed, not averaged.
-    sharded.set_gradient_divide_factor(1)
-    sharded.set_force_sum_reduction_for_comms(True)
+    fully_shard(module, **options)
 
 
 def _shard_others(module: nn.Module, dtype: torch.dtype, options: Mapping[str, Any]) -> None:

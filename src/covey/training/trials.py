@@ -25,7 +25,20 @@ _INSTEAD = {
 
 def settle(recipe: Recipe, device: torch.device) -> None:
     """For a run in one process. In a run of many, each adopts what any has found."""
-    adopt(device, run(device, wanted_by(recipe)))
+    failures = run(device, wanted_by(recipe))
+    insist(recipe, failures)
+    adopt(device, failures)
+
+
+def insist(recipe: Recipe, failures: Failures) -> None:
+    """A default gives way to something slower. What the recipe names does not."""
+    has_text = recipe.serves_judge or not recipe.is_diffusion
+    if has_text and recipe.system.path == "fast" and Feature.TRITON in failures:
+        raise UserError(
+            "system.path is fast, but its Triton kernels do not work here: "
+            f"{failures[Feature.TRITON].removesuffix('.')}. Set system.path=auto, for the same path on torch's slower "
+            "kernels, or system.path=plain, for Transformers' own attention. `covey doctor` may have a fix."
+        )
 
 
 def wanted_by(recipe: Recipe) -> set[Feature]:

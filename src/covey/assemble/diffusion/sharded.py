@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from covey import devices
+from covey.assemble import trainers
 from covey.assemble.diffusion.loading import add_adapter, check_memory, every_sigma, frozen_copy, reference_changes
 from covey.assemble.diffusion.roles import Drawing, Training, announce, encoder_of, files_of, models_of
 from covey.assemble.diffusion.spec import Spec, switches
@@ -147,8 +148,8 @@ def _shard(
     """With the one `beside` it, it shares the shards that are not trained."""
     others = beside.transformer.named_parameters() if beside else ()
     shared = {name: local(weight) for name, weight in others if not weight.requires_grad}
-    values = {**mapped.values, **(changes or {})}
-    return ShardedDenoiser(spec.family, twin(mapped.hollow), mapped.dtype, values, team, shared)
+    values, cut = {**mapped.values, **(changes or {})}, trainers.cut_for(spec.recipe)
+    return ShardedDenoiser(spec.family, twin(mapped.hollow), mapped.dtype, values, team, shared, cut)
 
 
 def _is_nft(spec: Spec) -> bool:

@@ -8,7 +8,7 @@ import torch
 from covey import devices
 from covey.assemble.text.spec import Spec
 from covey.backends.vllm.starting import started
-from covey.recipe.settings import SystemSettings
+from covey.recipe.system import SystemSettings
 from covey.text.engine.engine import Generator
 from covey.text.models import CausalModel
 from covey.training.memory import GIB

@@ -18,6 +18,7 @@ from covey.assemble.text.scoring import Scoring, prepare_scoring
 from covey.assemble.text.spec import Blueprint, Spec, read_blueprints, read_teachers
 from covey.assemble.text.supervised import plan_examples, read_examples, report_example
 from covey.assemble.text.teachers import check_teachers
+from covey.backends.veomni import support as veomni_support
 from covey.backends.vllm import support as vllm_support
 from covey.data.order import MediaKinds, Plan
 from covey.data.rows import Dataset, encode_dataset
@@ -113,6 +114,8 @@ def prepare(recipe: Recipe, reward: Callable[..., Any] | None = None) -> Iterato
         (policy, critic), teachers = read_blueprints(recipe, media), read_teachers(recipe, media.anywhere)
         if recipe.system.engine == "vllm" and not recipe.is_supervised:
             vllm_support.check(policy.skeleton)
+        if recipe.system.trainer == "veomni":
+            veomni_support.check_model(policy.skeleton)
         tokenizer = Tokenizer(recipe, policy.config, media.anywhere)
         plan = _plan(recipe, dataset, tokenizer, [*filter(None, (policy, critic)), *teachers.values()])
         if critic and critic.source.path != policy.source.path:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from covey import devices
+from covey.assemble import trainers
 from covey.assemble.text import passes, replica
 from covey.assemble.text.checking import choose_path_for_pool
 from covey.assemble.text.loading import Loaded, announce_reference, describe_path, policy_files
@@ -106,8 +107,9 @@ def _load_policy(
     model, weights, origin = _hollow(spec, spec.policy, dtype, spec.recipe.lora.enabled)
     # A whole model's file also holds the weights that are not trained.
     described = twin(model, {} if spec.recipe.lora.enabled else _frozen(model, weights))
+    model = trainers.model_for(spec.recipe, model, team, place.device)
     runner = passes.scoring(spec, model, plain, team)
-    optimizer = _shard_to_train(spec, runner, weights, place, team, "optimizer", on_host)
+    optimizer = _shard_to_train(spec, runner, weights, place, team, "optimizer", on_host, trainers.cut_for(spec.recipe))
     return Loaded(runner, plain, optimizer, policy_files(spec, described, model, optimizer, origin))
 
 
@@ -123,11 +125,13 @@ def _load_frozen(
     """The reference, from the policy's blueprint, or a teacher."""
     if blueprint is spec.policy:
         model, weights, _ = _hollow(spec, blueprint, dtype, with_adapter=announce_reference(spec.recipe.lora))
-        runner = passes.scoring(spec, model, plain, team)
+        model = trainers.model_for(spec.recipe, model, team, place.device)
+        runner, cut = passes.scoring(spec, model, plain, team), trainers.cut_for(spec.recipe)
     else:
         model, weights, _ = _hollow(spec, blueprint, dtype)
-        runner = passes.scoring(spec, model, plain, team, TEMPERATURE)
-    sharding.shard(runner, model, models.layers_of(models.body_of(model)), weights, team, place.device, on_host)
+        runner, cut = passes.scoring(spec, model, plain, team, TEMPERATURE), sharding.cut_by_dtype
+    layers = models.layers_of(models.body_of(model))
+    sharding.shard(runner, model, layers, weights, team, place.device, on_host, cut=cut)
     return runner
 
 
@@ -158,9 +162,10 @@ def _shard_to_train(
     team: Team,
     section: str,
     on_host: bool,
+    cut: sharding.Cut = sharding.cut_by_dtype,
 ) -> Optimizer:
     model, settings = runner.model, getattr(spec.recipe, section)
-    sharding.shard(runner, model, models.layers_of(models.body_of(model)), weights, team, place.device)
+    sharding.shard(runner, model, models.layers_of(models.body_of(model)), weights, team, place.device, cut=cut)
     parameters = trained_parameters(model)
     masters = sharding.own_masters(model, weights, team, torch.device("cpu") if on_host else place.device)
     masters = kept_masters(parameters, masters, model.dtype, settings, section, on_host)

@@ -1,17 +1,13 @@
 """What the adapter can run, as far as that shows without weights and without importing vLLM."""
 
-import logging
 from collections.abc import Iterator
-from importlib import metadata
 
 from torch import nn
 
-from covey import extras
+from covey.backends import versions
 from covey.errors import UserError
 from covey.text import models
 from covey.text.models import CausalModel
-
-logger = logging.getLogger(__name__)
 
 TESTED_VERSIONS = ("0.30.0",)
 ADAPTER_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # that vLLM can make room for
@@ -20,12 +16,7 @@ ADAPTER_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # that vLLM can make room f
 def check(skeleton: CausalModel) -> None:
     if obstacle := next(_obstacles(skeleton), None):
         raise UserError(f"system.engine=vllm cannot sample from {obstacle}. Set system.engine=covey.")
-    extras.require("vllm", "vllm", "system.engine=vllm")
-    if (version := metadata.version("vllm")).partition("+")[0] not in TESTED_VERSIONS:
-        logger.warning(
-            f"vLLM {version} is installed, but covey has been tested only with {', '.join(TESTED_VERSIONS)}. "
-            "If it fails, or rollout_corr/k3_kl is high, install that, or set system.engine=covey."
-        )
+    versions.require("vLLM", TESTED_VERSIONS, "system.engine")
 
 
 def adapter_rank(model: CausalModel) -> int:
