@@ -49,7 +49,14 @@ CASES = {
 }
 RARER_CASES = {
     "tables": ("qwen_image", *LORA, "lora.targets=[to_q, to_v]", KL, "system.dtype=bfloat16", "system.recompute=true"),
-    "mixed_adapter": ("wan", *LORA, KL, "system.dtype=bfloat16", "denoising.window=1", "system.attention=nonesuch"),
+    "mixed_adapter": (
+        "wan",
+        *LORA,
+        KL,
+        "system.dtype=bfloat16",
+        "denoising.window=1",
+        "system.attention=[nonesuch, native]",
+    ),
     "copies": ("sd3", *LORA, "diffusion.method=nft", "nft.timestep_share=0.3", "cluster.shards=1"),
     "idle_ranks": ("qwen_image", "diffusion.method=dpo", "diffusion.dpo_beta=10", "system.offload_optimizer=true"),
 }
