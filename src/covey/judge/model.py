@@ -18,6 +18,7 @@ from covey.recipe import Recipe
 from covey.seeds import derive_key
 from covey.text import models, parity
 from covey.text.engine.requests import Request, Response
+from covey.text.families import family_of
 from covey.text.first_layers import first_layers_in_float32
 from covey.text.media import Media
 from covey.text.models import CausalModel, Source
@@ -30,7 +31,6 @@ from covey.types import MediumKind
 
 # The cache must hold one whole request, and some models' contexts would take tens of GiB.
 LENGTH_FOR_TEXT, LENGTH_FOR_PICTURES = 32_768, 8192
-_TILING = ("idefics2", "idefics3", "smolvlm")  # these would enlarge any picture, and read it as up to 17 tiles
 _PICTURES: frozenset[MediumKind] = frozenset({"image"})
 
 
@@ -81,7 +81,7 @@ class Judge:
     def for_parity(self, device: torch.device) -> tuple[CausalModel, Probes]:
         """Its first layers in fp32, and prompts with pictures to try them on."""
         # These enlarge the check's small pictures too, and both paths run their towers as the library does.
-        options = {"vision_config": {"num_hidden_layers": 0}} if self.config.model_type in _TILING else {}
+        options = {"vision_config": {"num_hidden_layers": 0}} if family_of(self.config).tiles else {}
         model = first_layers_in_float32(replace(self.source, config_options=options), self.config, device)
         if not self._processor:
             return model, NO_PROBES
@@ -147,7 +147,7 @@ def _load_readers(source: Source, config: Any) -> tuple[Processor | None, Any, C
     """Its processor, if it reads pictures; its tokenizer; and its template."""
     path, trust = location(source.path), source.trust_remote_code
     if source.media_kinds:
-        options = {"do_image_splitting": False} if config.model_type in _TILING else {}
+        options = {"do_image_splitting": False} if family_of(config).tiles else {}
         processor, template = load_processor(path, config, trust, options)
         return processor, processor.tokenizer, template
     tokenizer = transformers.AutoTokenizer.from_pretrained(path, trust_remote_code=trust)

@@ -14,13 +14,12 @@ from covey import devices
 from covey.kernels.layer import add_and_norm, project_gated, project_heads, project_in_parts, rotate
 from covey.ranks import Ranks
 from covey.text.attention import Layout, attend, survey
+from covey.text.families import family_of
 from covey.text.models import CausalModel
 from covey.text.tensor_parallel import is_cut_by_inputs
 
 # By name, since a look-alike can differ where no short check would see it: OLMo clips only large queries.
 FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
-# Decoders of vision-language models that differ from those only in giving each token a position on three axes.
-FAMILIES_WITH_AXES = ("qwen2_5_vl_text", "qwen3_vl_text")
 
 
 def fits(model: CausalModel) -> bool:
@@ -28,7 +27,8 @@ def fits(model: CausalModel) -> bool:
     config = model.config.get_text_config()
     if not devices.runs_triton(model.device):
         return False
-    if config.model_type not in FAMILIES + FAMILIES_WITH_AXES or model.is_remote_code() or config.hidden_act != "silu":
+    is_known = config.model_type in FAMILIES or family_of(model.config).fuses
+    if not is_known or model.is_remote_code() or config.hidden_act != "silu":
         return False
     decoder = model.get_decoder()
     if not all(weight.is_contiguous() for weight in decoder.parameters()):
@@ -47,7 +47,7 @@ class FusedDecoder:
         """`model` must use our attention. `ranks` hold it between them."""
         config = model.config.get_text_config()
         self._ranks, self._decoder, self._epsilon = ranks, model.get_decoder(), config.rms_norm_eps
-        self._axes = (3,) if config.model_type in FAMILIES_WITH_AXES else ()
+        self._axes = (3,) if family_of(model.config).fuses else ()
         self._windows = [call.window or 0 for call in survey(model)]
 
     def __call__(self, ids: Tensor, positions: Tensor, layout: Layout) -> Tensor:

@@ -15,10 +15,10 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from covey import devices
+from covey.text.families import family_of
 
 # A tower hands over its whole sequence, with the windows' bounds, only to an attention that has this word in its name.
 NAME = "covey_flash_windows"
-FAMILIES = ("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_omni_moe_thinker")
 
 
 class _Buckets(NamedTuple):
@@ -28,7 +28,7 @@ class _Buckets(NamedTuple):
 
 
 def batch_windows(model: Any) -> None:
-    if model.config.model_type in FAMILIES:
+    if family_of(model.config).has_windows:
         # Not through `set_attn_implementation`, which would look for a kernel of that name on the Hub.
         model.config.vision_config._attn_implementation = NAME
 
