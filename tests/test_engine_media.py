@@ -17,6 +17,7 @@ from covey.text import fused, models
 from covey.text.attention import use_our_attention
 from covey.text.engine.engine import Engine
 from covey.text.engine.paged import Capacity, PagedGenerator
+from covey.text.engine.plain import Batching, PlainGenerator
 from covey.text.engine.requests import Request
 from covey.text.media import Media
 from covey.text.parity import vocabulary_of
@@ -113,6 +114,15 @@ def test_turns_after_media_have_the_librarys_logprobs_and_a_group_encodes_them_o
     assert all(media.shift for media in shown) or family == "idefics3"
     assert any(media.shift % 1 for media in shown) == (family == OMNI)
     assert_no_page_is_kept(engine)
+
+
+@pytest.mark.parametrize("batching", [Batching.PADDED, Batching.UNCACHED])
+def test_on_the_plain_path_a_token_that_opens_media_is_text_in_a_later_turn(settings_of, batching):
+    case = Case(settings_of(OMNI))
+    config, size = case.model.config, case.spec.tokenizer.size
+    engine = Engine(PlainGenerator(twin(case.model), size, 8, batching))
+    openers = [config.audio_start_token_id, config.vision_start_token_id]
+    case.assert_logprobs_are_the_librarys(converse(engine, case.requests(3, n=1), [openers]))
 
 
 def test_media_are_encoded_again_after_an_interruption_or_a_release(settings_of):

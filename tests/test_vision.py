@@ -121,6 +121,15 @@ def test_video_and_audio(recipe_for, tmp_path, family):
     assert_as_the_library(recipe, True)
 
 
+@pytest.mark.parametrize("path", ["fast", "plain"])
+def test_text_counts_on_from_the_prompts_end_though_a_long_videos_times_are_larger(recipe_for, tmp_path, path):
+    recipe, videos = recipe_for("qwen2_5_vl"), [[tiny_vision.video(32, 32, 8, fps=0.25)], []]
+    recipe["data"]["train_files"] = tiny_vision.write_rows(tmp_path / "rows.jsonl", ["<video>?", "?"], videos=videos)
+    group, _ = assert_as_the_library(recipe, path == "fast", f"system.path={path}", "train.prompts_per_step=2")
+    positions = group.samples[0].prompt.media.positions
+    assert positions.max() > positions[0, -1]
+
+
 def test_an_image_is_encoded_once_for_its_group_in_each_pass(recipe_for):
     with tiny.assembled(recipe_for("qwen3_vl"), "data.shuffle=false") as parts:
         seen = []

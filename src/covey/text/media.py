@@ -35,7 +35,7 @@ class Media:
     @property
     def shift(self) -> float:
         """A later token's position, less its index. An image takes fewer positions than it has tokens."""
-        return 0.0 if self.positions is None else self.positions.max().item() + 1 - self.positions.shape[1]
+        return 0.0 if self.positions is None else _following(self.positions).item() - self.positions.shape[1]
 
 
 def positions_of(media: Media | None, length: int) -> Tensor:
@@ -43,7 +43,7 @@ def positions_of(media: Media | None, length: int) -> Tensor:
     if media is None or media.positions is None:
         return torch.arange(length)
     known = media.positions
-    later = known.max() + 1 + torch.arange(length - known.shape[1])
+    later = _following(known) + torch.arange(length - known.shape[1])
     return torch.cat([known, later.expand(len(known), -1)], dim=1)
 
 
@@ -71,8 +71,17 @@ def padded_inputs(
     for row, (each, start) in enumerate(zip(media, starts, strict=True)):
         for name, values in each.marks.items() if each else ():
             marks.setdefault(name, values.new_zeros(len(media), width))[row, start : start + len(values)] = values
+    # Left to work out the positions, the omni models would take a sampled opening token for one more sound or image.
+    if any(each and each.positions is not None for each in media):
+        rows = [pad(positions_of(each, width - start), (start, 0)) for each, start in zip(media, starts, strict=True)]
+        marks["position_ids"] = join_positions(rows).unflatten(-1, (len(rows), width))
     inputs = collate([each for each in media if each], device, dtype)
     return inputs | {name: values.to(device) for name, values in marks.items()}
+
+
+def _following(positions: Tensor) -> Tensor:
+    """Text counts on from the prompt's last token. In Qwen2.5-VL, a long video's times are larger than that."""
+    return positions[:, -1].max() + 1
 
 
 def _rounded(values: Tensor, dtype: torch.dtype) -> Tensor:

@@ -11,7 +11,7 @@ from covey import devices
 from covey.kernels.logprobs import TokenScores, direct_token_scores
 from covey.kernels.vocabulary import Vocabulary
 from covey.text.encoders import with_idle_encoders
-from covey.text.media import join_positions, padded_inputs
+from covey.text.media import padded_inputs
 from covey.text.models import CausalModel
 from covey.text.samples import TextSample
 
@@ -57,10 +57,6 @@ class Padded(nn.Module):
         inputs = padded_inputs(media, [0] * count, ids.shape[1], self.model.device, self.model.dtype)
         # A last token predicts nothing, and it may be a placeholder, which the model would look for an image for.
         inputs["input_ids"] = ids.scatter(1, ids.new_tensor([[len(sample) - 1] for sample in samples]), 0)
-        positions = join_positions([sample.positions for sample in samples])
-        if positions.ndim > 1:
-            rows = positions.T.split([len(sample) for sample in samples])
-            inputs["position_ids"] = self.pad(list(rows)).permute(2, 0, 1)
         return inputs
 
 
