@@ -98,6 +98,7 @@ class Watch:
         self._patience, self._steps_without_signal = PATIENCE, 0
         self._lowest, self._highest = math.inf, -math.inf  # of any response's reward
         self._peak: _Peak | None = None
+        self._two_best: list[float] = []  # of validation's results
 
     def see(self, step: int, values: Mapping[str, float]) -> list[Diagnosis]:
         self._note(step, values)
@@ -141,9 +142,10 @@ class Watch:
             advantages = [values.get(f"critic/advantages/{end}", has_untied) for end in ("min", "max")]
             has_signal = low != high and any(advantages)
             self._steps_without_signal = 0 if has_signal else self._steps_without_signal + 1
-        validation = self._series["validation"]
-        if validation.is_current and (not self._peak or noted["validation"] >= self._peak.result):
-            self._peak = _Peak(step, noted["validation"], self._training.last(PATIENCE))
+        if math.isfinite(result := noted.get("validation", math.nan)):
+            self._two_best = sorted([*self._two_best, result])[-2:]
+            if result == self._two_best[-1]:
+                self._peak = _Peak(step, result, self._training.last(PATIENCE))
 
     @property
     def _sign(self) -> int:
@@ -337,10 +339,9 @@ class Watch:
         if not peak or not series.is_current:
             return None
         margin = _margin(series.last(), peak.result)
-        # A low result or two may be chance, but a run that validates only at its start and its end has no more.
-        count = 3 if self._settings.get("validation.every") else 1
-        results = series.lasting(count, lambda result: result < peak.result - margin)
-        if not (results := results or series.lasting(2, lambda result: result < peak.result - 2 * margin)):
+        # One result may be chance, high or low. But a run that validates only at its start and its end has no more.
+        count, level = (2, _mean(self._two_best)) if self._settings.get("validation.every") else (1, peak.result)
+        if not (results := series.lasting(count, lambda result: result < level - margin)):
             return None
         first, now = self._training.ends()
         then = peak.training if len(peak.training) > 1 else first

@@ -99,13 +99,13 @@ function drawChart(holder) {
     {
       width: holder.clientWidth,
       height: CHART_HEIGHT,
-      padding: [10, 16, 0, 0],
+      padding: [10, 22, 0, 0],
       series,
       bands,
       scales: { x: { time: false, range: span }, y: { range: height } },
       axes: [
         { ...axis, size: 26, gap: 4, space: 55, incrs: wholeSteps, grid: { show: false } },
-        { ...axis, size: 52, gap: 6, space: 28, values: (_, ticks) => ticks.map((tick) => format(tick, 4)) },
+        { ...axis, size: 52, gap: 6, space: 28, values: (_, ticks) => ticks.map((tick) => format(tick, 5)) },
       ],
       cursor: {
         y: false,

@@ -15,7 +15,7 @@ const CHARTS = [
   { title: "Validation", metrics: Object.fromEntries(mainResults.map((name) => [name, resultLabel(name)])), isSparse: true },
   { title: "Response length", metrics: { "response_length/mean": "tokens" } },
   {
-    title: "Ties, cuts and missing answers",
+    title: "Responses",
     metrics: { "reward/tied_groups": "tied", "response_length/clip_ratio": "cut off", "reward/no_answer/mean": "no answer" },
     format: percent,
     isShare: true,
