@@ -16,7 +16,7 @@ from covey.run.trackers import Trackers
 from covey.stats import Metrics, merge
 from covey.types import Draw, Group, Row, T
 
-_OF_SCORES = re.compile(r"^reward/|critic/(score|rewards)/")
+_OF_SCORES = re.compile(r"^reward/|critic/(score|rewards)/|^source/.*/score/mean$")
 
 
 class _Shown(NamedTuple):
