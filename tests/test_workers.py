@@ -401,6 +401,13 @@ def test_the_rank_that_the_others_wait_for_is_told_from_the_stacks(places, finis
     assert [member.rank for member in members if str(member) in summary] == suspects
 
 
+def test_a_stall_in_an_import_shows_who_asked_for_it():
+    places = ["/library.py", *["<frozen importlib._bootstrap>"] * 12, "/own.py"]
+    dump, member = "".join(f'  File "{place}", line 1 in work\n' for place in places), Worker("policy", 0, "node", 100)
+    message = str(faults.after_stall([member], [member], "saving", 20, {member: Findings(False, dump, "")}))
+    assert message.endswith('File "/library.py", line 1 in work\n    File "/own.py", line 1 in work')
+
+
 # Whole processes
 
 

@@ -14,7 +14,9 @@ from covey.errors import RunError, UserError, WorkerError
 _LOST_PEER = re.compile(
     r"Connection (closed|reset|refused)|Broken pipe|remote process exited|ncclRemoteError|DistNetworkError", re.I
 )
-_PLUMBING = re.compile(r"/(threading|selectors|queue)\.py|/(concurrent/futures|asyncio|ray|tqdm)/|/cluster/worker\.py")
+_PLUMBING = re.compile(
+    r"/(threading|selectors|queue)\.py|/(concurrent/futures|asyncio|ray|tqdm)/|/cluster/worker\.py|<frozen importlib"
+)
 _MOST_FRAMES = 12  # of a thread, from the innermost
 _MOST_NAMES = 8
 
