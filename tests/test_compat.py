@@ -427,3 +427,15 @@ def test_the_example_recipes_train_as_the_guides_commands_do(commands, name):
             recipe["data"]["val_files"],
         )
     assert ours == theirs
+
+
+@pytest.mark.parametrize(
+    ("arguments", "name", "expected"),
+    [
+        ("algorithm.adv_estimator=grpo +covey.algorithm.advantage=gae critic.optim.lr=0.5", "critic_optimizer.lr", 0.5),
+        ("algorithm.adv_estimator=grpo +covey.critic.enabled=true critic.model.path=other", "critic.path", "other"),
+        (f"{ACTOR}.fsdp_config.model_dtype=bf16 +covey.lora.rank=8", "optimizer.master_weights", True),
+    ],
+)
+def test_verls_keys_follow_what_coveys_own_settings_switch_on(arguments, name, expected):
+    assert setting(arguments, name) == expected

@@ -31,5 +31,5 @@ def precision(reading: Reading, engines: Mapping[str, str] = ENGINES) -> None:
     for section, engine in engines.items():
         is_exact = shared.is_float32(reading, f"{engine}.model_dtype")
         # With LoRA the key is about the frozen base, which is in bf16 anyway. The adapter's masters cost little.
-        is_adapter = section == "optimizer" and bool(settings["lora.adapter"] or settings.get("lora.rank"))
+        is_adapter = section == "optimizer" and bool(reading.setting("lora.adapter") or reading.setting("lora.rank"))
         settings[f"{section}.master_weights"] = is_exact or is_adapter

@@ -29,8 +29,8 @@ class Reading:
 
     @property
     def has_critic(self) -> bool:
-        enabled = self.settings.get("critic.enabled")
-        return self.settings.get("algorithm.advantage") == "gae" if enabled is None else enabled
+        enabled = self.setting("critic.enabled")
+        return self.setting("algorithm.advantage") == "gae" if enabled is None else enabled
 
     def no_effect(self, patterns: Sequence[str], switch: str, word: str = "without") -> None:
         if keys := self.values.given(*patterns):
