@@ -190,7 +190,7 @@ class Weights:
 
 
 @dataclass(frozen=True)
-class Rows:
+class ShardRows:
     """Which of a sharded tensor's rows a process holds."""
 
     start: int
@@ -209,4 +209,4 @@ class State:
     # By part, such as "model", then by name. They are the role's own, so loading fills them in place.
     tensors: Mapping[str, Mapping[str, Tensor]] = field(default_factory=dict)
     origin: str = ""  # a fingerprint of what the role was built from, which a resumed one must share
-    rows: Mapping[str, Rows] = field(default_factory=dict)  # by name, of the tensors that are sharded
+    rows: Mapping[str, ShardRows] = field(default_factory=dict)  # by name, of the tensors that are sharded

@@ -22,7 +22,7 @@ from torch import Tensor
 
 from covey import pulse
 from covey.errors import UserError
-from covey.types import Rows, State
+from covey.types import ShardRows, State
 from covey.version import __version__
 
 FORMAT = 2  # it added shards. A checkpoint with none still says 1, so that older releases read it
@@ -81,9 +81,9 @@ class Checkpoint:
         return {name: torch.cat(its) if len(its) > 1 else its[0] for name, its in pieces.items()}
 
     @torch.no_grad()
-    def _fill(self, role: str, part: str, tensors: Mapping[str, Tensor], sharded: Mapping[str, Rows]) -> None:
+    def _fill(self, role: str, part: str, tensors: Mapping[str, Tensor], sharded: Mapping[str, ShardRows]) -> None:
         targets = {name: torch.atleast_1d(tensor) for name, tensor in tensors.items()}
-        wanted = {name: sharded.get(name, Rows(0, len(target), len(target))) for name, target in targets.items()}
+        wanted = {name: sharded.get(name, ShardRows(0, len(target), len(target))) for name, target in targets.items()}
         seen = Counter[str]()
         for name, piece in self._pieces(role, part):
             piece, first = torch.atleast_1d(piece), seen[name]

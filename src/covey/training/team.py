@@ -11,7 +11,7 @@ from torch import Tensor
 
 from covey import devices, pulse
 from covey.ranks import ALONE, Place, Ranks
-from covey.types import Rows
+from covey.types import ShardRows
 
 Item = TypeVar("Item")
 
@@ -74,10 +74,10 @@ class Team:
             counts = (own := start + self.batch.index) < len(passes)
             yield passes[own] if counts else passes[start] if filler is None else filler, counts
 
-    def rows(self, total: int, shard: int | None = None) -> Rows:
+    def rows(self, total: int, shard: int | None = None) -> ShardRows:
         """Those of a parameter that a shard holds, by default this one. FSDP2 cuts as `torch.chunk` does."""
         size, shard = -(-total // self.shards.size), self.shards.index if shard is None else shard
-        return Rows(min(shard * size, total), min((shard + 1) * size, total), total)
+        return ShardRows(min(shard * size, total), min((shard + 1) * size, total), total)
 
     def own_rows(self, whole: Tensor) -> Tensor:
         rows = self.rows(len(whole))
