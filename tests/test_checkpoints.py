@@ -333,8 +333,9 @@ def test_a_runs_own_recipe_resumes_it_however_it_was_started(recipe):
 
 def test_a_runs_model_is_not_mistaken_for_a_checkpoint(recipe, capsys):
     run = covey.train(recipe)
-    with pytest.raises(covey.UserError, match="which it would move or replace"):
-        covey.train(recipe, [f"model.path={run / 'model'}", "checkpoint.every=1"])
+    for setting in ("model.path", "model.tokenizer", "distillation.teachers.last.path"):
+        with pytest.raises(covey.UserError, match="which it would move or replace"):
+            covey.train(recipe, [f"{setting}={run / 'model'}", "checkpoint.every=1"])
     covey.train(recipe, [f"data.val_files={recipe['data']['train_files']}", "validation.only=true"])
     assert "There is no checkpoint, so this validates model.path" in capsys.readouterr().out
 

@@ -55,7 +55,9 @@ def check_usable(recipe: Recipe, checkpoint: Path | None) -> None:
         raise UserError(
             f"The run folder {path} already holds {', '.join(taken)}. Set run.dir to another folder{reuse}."
         )
-    for source in filter(None, (recipe.model.path, recipe.critic.path, recipe.lora.adapter)):
+    trained = (recipe.model.path, recipe.model.tokenizer, recipe.critic.path, recipe.lora.adapter)
+    asked = (recipe.judge.model, recipe.reward_model.path, *(t.path for t in recipe.distillation.teachers.values()))
+    for source in filter(None, (*trained, *asked)):
         if any(Path(source).expanduser().resolve().is_relative_to((path / name).resolve()) for name in taken):
             raise UserError(f"This run starts from {source}, which it would move or replace. Set run.dir to another.")
 
