@@ -5,6 +5,7 @@ import torch
 import transformers
 
 import covey
+import pages
 import tiny
 from covey.data import gsm8k
 
@@ -66,3 +67,5 @@ def test_the_quickstart_gains_20_points_on_unseen_problems(tmp_path, capsys, ove
     )
     assert last >= first + 0.2
     assert "no learning signal" not in capsys.readouterr().out
+    if overrides == "seed=0":  # the quickstart as it comes
+        assert pages.runs_in(run / "report.html")[0]["diagnoses"] == []

@@ -152,7 +152,8 @@ def test_a_command_that_never_saves_says_so_and_can_be_run_again(appended, tmp_p
     for _ in range(2):
         run = covey_commands.train(translation.recipe, spell=translation.spell)
     assert re.search("will not save.*\n.*checkpoint.every is trainer.save_freq", capsys.readouterr().out)
-    assert {path.name for path in run.iterdir()} == {"recipe.yaml", "metrics.jsonl", "trackers", "earlier-1"}
+    kept = {"recipe.yaml", "metrics.jsonl", "report.html", "advantages", "trackers", "earlier-1"}
+    assert {path.name for path in run.iterdir()} == kept
     assert len(tiny.read_lines(tmp_path / "rollouts" / "2.jsonl")) == 4
     assert {"input", "output", "gts", "score", "step", "reward", "acc"} < tiny.read_lines(
         tmp_path / "checks" / "0.jsonl"

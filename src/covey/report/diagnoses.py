@@ -162,9 +162,10 @@ class Watch:
         return not uses_rewards(self._settings) or bool(self._settings.get("distillation.teachers"))
 
     def _is_learning(self) -> bool:
-        """A short run has the benefit of the doubt."""
+        """A young run has the benefit of the doubt: any rise over its first two steps will do."""
         rewards = self._series[REWARD]
-        return _rise(*rewards.ends()) > (1 if rewards.count > 3 * PATIENCE else 0)
+        first, last = rewards.ends()
+        return _rise(first, last) > 1 if rewards.count > 3 * PATIENCE else _rise(first[:2], last) > 0
 
     def _share_of_best(self, count: int) -> float:
         """Where the last steps' mean reward lies, from 0 at the lowest that any response got to 1 at the highest."""

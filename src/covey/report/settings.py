@@ -20,7 +20,7 @@ _HIDDEN = "(hidden)"
 
 
 def flatten(sections: Mapping[str, Any]) -> Settings:
-    settings = {}
+    settings: dict[str, Any] = {}
     for name, section in sections.items():
         if isinstance(section, dict):
             settings |= {f"{name}.{key}": value for key, value in section.items()}
