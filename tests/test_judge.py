@@ -33,7 +33,6 @@ from covey.errors import UserError, WorkerError
 from covey.judge.batcher import GATHER_SECONDS
 from covey.judge.model import Judge
 from covey.judge.server import MAX_BODY_BYTES, JudgeServer
-from covey.protocols import Roles
 from covey.ranks import Place
 from covey.recipe import load_recipe
 from covey.recipe.diffusion import JudgeSettings
@@ -397,9 +396,9 @@ def on_workers(server, scorer, *overrides):
     with Workers.start(recipe.cluster, "cpu") as workers:
         members = workers.pools[recipe.cluster.pool_of("judge")]
         workers.call(members, hold_nothing, phase="a test")
-        with judged_on(workers, recipe, Roles(None, scorer, [], None), server) as roles:
+        with judged_on(workers, recipe, scorer, server) as judged:
             workers.call(members, count_passes, phase="a test")
-            yield members, sizes, roles.scorer
+            yield members, sizes, judged
 
 
 @contextmanager

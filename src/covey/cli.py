@@ -8,6 +8,7 @@ from typing import Annotated, Literal
 import typer
 
 import covey
+from covey.errors import UserError
 from covey.exits import exit_status
 from covey.recipe import bundled_names, load_recipe
 from covey.run import heap
@@ -24,6 +25,10 @@ OverridesArgument = Annotated[
 ]
 SourceOption = Annotated[
     Path | None, typer.Option(help="A folder with the dataset's files, to read in place of the Hub.")
+]
+OutOption = Annotated[
+    Path | None,
+    typer.Option(metavar="FILE.jsonl", help="Write the responses here, and any pictures to the folder FILE."),
 ]
 Dtype = Literal["float32", "bfloat16", "float16"]
 
@@ -51,12 +56,77 @@ def train(recipe: RecipeArgument, overrides: OverridesArgument = None) -> None:
 
 
 @app.command()
-def check(recipe: RecipeArgument, overrides: OverridesArgument = None) -> None:
-    """Check a recipe's settings, data, template and reward, without loading weights."""
+def check(
+    recipe: RecipeArgument,
+    overrides: OverridesArgument = None,
+    sample: Annotated[
+        bool, typer.Option("--sample", help="Also load the model, and show a few scored groups.")
+    ] = False,
+    groups: Annotated[int | None, typer.Option(min=1, metavar="N", help="Sample N groups, and not 8.")] = None,
+    out: OutOption = None,
+) -> None:
+    """Check a recipe's settings, data, template and reward. Only --sample loads weights."""
+    if (groups or out) and not sample:
+        raise UserError("--groups and --out are for what --sample generates. Add --sample.")
     resolved = load_recipe(recipe, overrides or ())
     with heap.importing():
         from covey import commands
-    commands.check(resolved)
+    if not sample:
+        commands.check(resolved)
+        return
+    from covey.commands.previewing import preview
+
+    preview(resolved, groups or 8, out and out.expanduser())
+
+
+@app.command("eval")
+def evaluate(
+    model: Annotated[
+        str,
+        typer.Argument(
+            metavar="MODEL", help="A run folder, a checkpoint, a model, an adapter, or a recipe for the model it names."
+        ),
+    ],
+    overrides: OverridesArgument = None,
+    recipe: Annotated[
+        str | None, typer.Option(help="The data, reward and limits to score it by. By default, its run's.")
+    ] = None,
+    data: Annotated[
+        list[str] | None,
+        typer.Option(metavar="FILE", help="Score on this file, not data.val_files. It may be repeated."),
+    ] = None,
+    n: Annotated[
+        int | None,
+        typer.Option("-n", min=1, metavar="N", help="Responses to each problem, for pass@k up to N. They are sampled."),
+    ] = None,
+    seed: Annotated[
+        int | None, typer.Option(min=0, help="Decides every sample. By default, the recipe's, or 0.")
+    ] = None,
+    pass_score: Annotated[
+        float | None, typer.Option(metavar="SCORE", help="The least score that passes. By default, an acc of 1 does.")
+    ] = None,
+    out: OutOption = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the results as JSON.")] = False,
+) -> None:
+    """Score a model on validation data, with pass@k and confidence intervals."""
+    with heap.importing():
+        from covey.commands.evaluating import evaluate as score
+        from covey.evaluation.recipes import Request
+    score(Request(model, overrides or (), recipe, data or (), n, seed), pass_score, out and out.expanduser(), as_json)
+
+
+@app.command("report")
+def report_runs(
+    runs: Annotated[list[Path], typer.Argument(metavar="RUN...", help="Run folders. Several are compared.")],
+    out: Annotated[
+        Path | None,
+        typer.Option(help="The page to write. By default, RUN/report.html, or comparison.html for several."),
+    ] = None,
+) -> None:
+    """Write a page with a run's curves, diagnoses and responses, or one that compares runs."""
+    from covey.report.page import report
+
+    print(report([run.expanduser() for run in runs], out and out.expanduser()))
 
 
 @app.command()

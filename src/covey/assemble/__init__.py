@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -13,7 +14,7 @@ from covey.assemble.text import roles as text_roles
 from covey.assemble.text.spec import Spec as TextSpec
 from covey.backends.veomni import support as veomni_support
 from covey.data.order import Sizes
-from covey.protocols import Models, Roles
+from covey.protocols import Models, Roles, Scorer
 from covey.ranks import Place
 from covey.recipe import Recipe
 from covey.training import trials
@@ -63,8 +64,9 @@ def running(
             settle_on(workers, recipe)
             if folder and recipe.saves:
                 check_shared(workers, folder)
-            with judged_by(workers, preparation, _compose(preparation, build_on(workers, build))) as roles:
-                yield roles
+            roles = _compose(preparation, build_on(workers, build))
+            with judged_by(workers, preparation, roles.scorer) as scorer:
+                yield replace(roles, scorer=scorer)
     elif recipe.cluster.shards or recipe.system.trainer == "veomni":
         from covey.cluster.alone import as_only_rank
 
@@ -89,12 +91,13 @@ def _build_sharded(recipe: Recipe, sizes: Sizes, place: Place) -> Models[Any]:
     return text_sharded.build_models(TextSpec.read(recipe, sizes), place)
 
 
-def judged_by(workers: "Workers", preparation: Preparation, roles: Roles[Any]) -> AbstractContextManager[Roles[Any]]:
+def judged_by(workers: "Workers", preparation: Preparation, scorer: Scorer[Any]) -> AbstractContextManager[Scorer[Any]]:
+    """The scorer, while these workers run any models that it asks."""
     if not isinstance(preparation, text_preparation.Preparation):
-        return judged_on(workers, preparation.recipe, roles, preparation.judge)
+        return judged_on(workers, preparation.recipe, scorer, preparation.judge)
     if scoring := preparation.scoring:
-        return judged_on(workers, preparation.recipe, roles, scoring.judge, scoring.reward_model)
-    return nullcontext(roles)
+        return judged_on(workers, preparation.recipe, scorer, scoring.judge, scoring.reward_model)
+    return nullcontext(scorer)
 
 
 def _compose_here(preparation: Preparation, models: Models[Any], place: Place) -> Roles[Any]:

@@ -23,7 +23,7 @@ from covey.judge.protocol import Chat, RequestError
 from covey.judge.rater import TOKENS_ON_ACCELERATOR, Rater
 from covey.judge.scorer import ClassifierScorer
 from covey.judge.server import JudgeServer
-from covey.protocols import Roles
+from covey.protocols import Scorer
 from covey.ranks import Place
 from covey.recipe import Recipe
 from covey.text import fused, models, parity
@@ -92,23 +92,23 @@ def load_classifier(recipe: Recipe, classifier: Classifier, place: Place) -> Rat
 def judged_on(
     workers: "Workers",
     recipe: Recipe,
-    roles: Roles[Any],
+    scorer: Scorer[Any],
     server: JudgeServer | None,
-    scorer: ClassifierScorer | None = None,
-) -> Iterator[Roles[Any]]:
-    """The same roles, while these workers answer for the server and the scorer. Their other models have been built."""
+    classifier: ClassifierScorer | None = None,
+) -> Iterator[Scorer[Any]]:
+    """The scorer, while these workers answer for the server and the classifier. Their other models are built."""
     from covey.cluster.judge import CheckedScorer, RemoteJudge, RemoteRater
 
     pool = recipe.cluster.pool_of("judge")
     with ExitStack() as stack:
-        if scorer:
-            scorer.attach(RemoteRater(workers, pool, partial(_classifier_on, recipe)))
-            stack.callback(scorer.close)
+        if classifier:
+            classifier.attach(RemoteRater(workers, pool, partial(_classifier_on, recipe)))
+            stack.callback(classifier.close)
         if server:
             server.attach(judge := RemoteJudge(workers, pool, recipe.judge.batch_size, partial(_judge_on, recipe)))
             stack.callback(server.detach)
-            roles = replace(roles, scorer=CheckedScorer(roles.scorer, judge))
-        yield roles
+            scorer = CheckedScorer(scorer, judge)
+        yield scorer
 
 
 def bytes_beside_sampler(recipe: Recipe, dtype: torch.dtype) -> int:

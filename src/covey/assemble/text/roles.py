@@ -8,7 +8,6 @@ import torch
 
 from covey import devices
 from covey.algorithms.annotators import Correction, KlPenalty
-from covey.algorithms.losses import POLICY_LOSSES
 from covey.algorithms.objectives import ValueLoss, old_policy_column
 from covey.algorithms.schedules import schedule
 from covey.algorithms.supervised import Evaluation, supervised_loss
@@ -27,7 +26,6 @@ from covey.text.critic import Critic
 from covey.text.engine.engine import Engine, Generator
 from covey.text.examples import Examples
 from covey.text.learners import SupervisedPolicy
-from covey.text.models import CausalModel
 from covey.text.packed import Packed
 from covey.text.padded import Padded
 from covey.text.passes import MicroBatched
@@ -160,12 +158,5 @@ def _policy(spec: Spec, loaded: Loaded, model: MicroBatched) -> Policy | Supervi
         spec.loss,
         loaded.files,
         Correction(correction, Column.CURRENT_LOGPROB) if corrects_each_update else None,
-        skips_ties=_can_skip_ties(spec, loaded.model),
+        skips_ties=spec.loss.ignores_ties and not models.has_separate_experts(loaded.model),
     )
-
-
-def _can_skip_ties(spec: Spec, model: CausalModel) -> bool:
-    """Every built-in loss is a multiple of the advantage."""
-    settings = spec.recipe.algorithm
-    has_other_terms = settings.kl_coef or settings.entropy_coef or settings.loss not in POLICY_LOSSES
-    return not (has_other_terms or spec.teachers or models.has_separate_experts(model))
