@@ -128,12 +128,13 @@ def vllms_processes():
 
 
 @needs_vllm
-def test_reward_rises_through_it_as_through_our_engine(recipe, tmp_path):
+def test_reward_rises_through_it_as_through_our_engine(recipe, tmp_path, capfd):
     recipe["reward"]["function"] = recipe["reward"]["function"].replace(":varied", ":share_of_digits")
     recipe["data"]["val_files"] = tiny.write_rows(tmp_path / "val.jsonl", ["one", "two"])
     overrides = ["train.steps=20", "optimizer.lr=0.01", "sampling.n=8"]
     run = covey.train(recipe, overrides)
     assert not vllms_processes()
+    assert "Loading safetensors" not in capfd.readouterr().err
     steps = [data for step, data in tiny.read_metrics(run).items() if step]
     rewards = [data["critic/score/mean"] for data in steps]
     assert statistics.mean(rewards[-3:]) > statistics.mean(rewards[:3]) + 0.4

@@ -18,6 +18,7 @@ from covey.recipe.model import LoraSettings
 from covey.recipe.system import Kernel
 from covey.text.models import CausalModel
 from covey.training import lora
+from covey.training.pretrained import quietly
 from covey.training.team import Team
 
 
@@ -59,4 +60,5 @@ def _build(stock: CausalModel, kernels: Mapping[Kernel, str], device_type: str, 
     named = {f"{name}_implementation": value for name, value in kernels.items()}
     ops = OpsImplementationConfig(**plain | named | {"attn_implementation": stock.config._attn_implementation})
     dtype = str(stock.dtype).removeprefix("torch.")
-    return build_foundation_model(config, torch_dtype=dtype, init_device=device_type, ops_implementation=ops).eval()
+    with quietly():  # VeOmni calls Transformers in ways that are deprecated
+        return build_foundation_model(config, torch_dtype=dtype, init_device=device_type, ops_implementation=ops).eval()

@@ -1,5 +1,6 @@
 """Starting vLLM, in processes of its own."""
 
+import multiprocessing
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -14,7 +15,12 @@ from covey.errors import UserError
 from covey.text.models import CausalModel
 
 _ENVIRONMENT = {"VLLM_NO_USAGE_STATS": "1", "VLLM_WORKER_MULTIPROC_METHOD": "spawn"}  # this process has threads
-_UNLESS_SET = {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "VLLM_LOGGING_LEVEL": "ERROR"}
+_UNLESS_SET = {
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "VLLM_LOGGING_LEVEL": "ERROR",
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",  # or on a CPU it would want a NUMA node for each of its ranks
+}
 
 
 @contextmanager
@@ -33,6 +39,7 @@ def started(
         fixed = _fixed_arguments(model, folder, vocabulary_size, longest, tensor_parallel)
         if taken := sorted(fixed.keys() & options.keys()):
             raise UserError(f"system.engine_options has {', '.join(taken)}, which covey sets itself. Leave that out.")
+        others = set(multiprocessing.active_children())
         try:
             with staged_model(model, Path(folder)):
                 engine = vllm.LLMEngine.from_engine_args(
@@ -42,10 +49,13 @@ def started(
             raise UserError(
                 f"vLLM did not start: {str(error)[:600]}\nCheck system.engine_options, or set system.engine=covey."
             ) from None
+        processes = set(multiprocessing.active_children()) - others
         try:
             yield engine, Path(folder)
         finally:
             engine.engine_core.shutdown()
+            for process in processes:  # it kills one that is slow to end, but does not wait for the memory to be free
+                process.join()
 
 
 def _check_platform(model: CausalModel) -> None:
@@ -83,4 +93,5 @@ def _fixed_arguments(
         "enable_lora": bool(rank),
         "max_lora_rank": min(size for size in ADAPTER_RANKS if size >= rank),
         "disable_log_stats": True,
+        "use_tqdm_on_load": False,  # it would draw a bar for every update
     }
