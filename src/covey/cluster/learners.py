@@ -11,7 +11,7 @@ from torch import Tensor
 from covey.cluster.worker import Host
 from covey.cluster.workers import Worker, Workers
 from covey.stats import Metrics
-from covey.types import Column, Columns, Group, State, T, Weights
+from covey.types import Columns, Group, State, T, Weights
 
 FILE_SECONDS = 3600.0  # for which reading or writing a model may be quiet
 
@@ -33,13 +33,9 @@ class RemoteAnnotator(Generic[T]):
 class RemoteLearner(RemoteAnnotator[T]):
     """What a stopped run needs goes by the lane that saves, since the other may be left in the middle of a pass."""
 
-    def __init__(self, workers: Workers, members: Sequence[Worker], role: str) -> None:
-        super().__init__(workers, members, role)
-        self.needs: frozenset[Column] = self._call(_read, "needs", doing="start")[0]
-
     @property
     def num_updates(self) -> int:
-        return self._call(_read, "num_updates", doing="bookkeeping", lane="save")[0]
+        return self._call(_num_updates, doing="bookkeeping", lane="save")[0]
 
     def update(self, minibatches: Sequence[Sequence[Group[T]]], step: int) -> Metrics:
         return self._call(_invoke, "update", minibatches, step, doing="update")[0]
@@ -106,8 +102,8 @@ def _try_writing(host: Host, role: str, method: str, folder: Path) -> str | None
     return None
 
 
-def _read(host: Host, role: str, name: str) -> Any:
-    return getattr(host.held[role], name)
+def _num_updates(host: Host, role: str) -> int:
+    return host.held[role].num_updates
 
 
 def _annotate(host: Host, role: str, groups: Sequence[Group[T]]) -> list[tuple[Columns, Metrics]] | None:
