@@ -23,6 +23,7 @@ from covey.data.rows import read_dataset
 from covey.data.supervised import as_conversation, as_pair
 from covey.recipe import load_recipe
 from covey.recipe.data import DataSettings
+from covey.recipe.loading import to_yaml
 from covey.rewards.images import texts
 from covey.supply import Supply
 from hub import serving_hub
@@ -118,6 +119,15 @@ def test_what_was_guessed_skipped_or_missing_is_said(tmp_path, caplog):
     ]
 
 
+def test_a_role_that_looks_mistyped_is_pointed_out(tmp_path, caplog):
+    lines = [json.dumps({"prompt": [{"role": role, "content": "a"}]}) for role in ("user", "developer", "User", "User")]
+    path = write(tmp_path / "a.jsonl", "\n".join(lines))
+    read(path)
+    assert caplog.messages == [
+        f"{path}, line 3 is the first with the role 'User'. Models expect system, user, assistant, tool."
+    ]
+
+
 def test_columns_are_chosen_by_name(tmp_path):
     path = write(tmp_path / "a.csv", "Question,Task text,Answer,Final answer,Level\nno,yes,no,4,2\n")
     (row,) = read(path, prompt_key="task_text", answer_key="Final Answer", extra_keys="level", default_source="math")
@@ -163,14 +173,15 @@ def test_a_pattern_or_a_folder_of_parts_is_read_in_order(tmp_path, monkeypatch):
     assert pairs("~/all.parquet") == pairs("~/all.parquet/*.parquet") == PAIRS
 
 
-def test_a_two_column_table_trains(recipe, tmp_path):
-    path = write(tmp_path / "a.csv", "Question,Answer\n" + "".join(f"what is {n}?,00{n}\n" for n in range(4)))
-    run = covey.train(
-        recipe,
-        [f"data.train_files={path}", "train.steps=1"],
-        reward=lambda ground_truth: {"score": 1.0, "truth": ground_truth},
-    )
-    lines = tiny.read_lines(run / "samples" / "1.jsonl")
+def test_a_two_column_table_trains_from_a_recipe_whose_paths_start_at_home(recipe, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    write(tmp_path / "a.csv", "Question,Answer\n" + "".join(f"what is {n}?,00{n}\n" for n in range(4)))
+    write(tmp_path / "grade.py", "def compute_score(ground_truth):\n    return {'score': 1, 'truth': ground_truth}")
+    recipe["data"]["train_files"], recipe["reward"]["function"] = "~/a.csv", "~/grade.py"
+    write(tmp_path / "mine.yaml", to_yaml(recipe).replace(str(tmp_path), "~"))
+    covey.train("~/mine.yaml", ["train.steps=1", "run.samples_dir=~/dumps"])
+    assert (tmp_path / "run" / "metrics.jsonl").exists()
+    lines = tiny.read_lines(tmp_path / "dumps" / "1.jsonl")
     assert {(line["input"], line["truth"]) for line in lines} == {(f"what is {n}?", f"00{n}") for n in range(4)}
 
 

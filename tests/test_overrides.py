@@ -56,7 +56,7 @@ def test_a_recipe_means_what_it_seems_to(tmp_path, line, expected):
         ("run: {samples_dir: no}", "run.samples_dir should be text, but is False.* put it in quotes"),
         ("train: {steps: 1:30}", "train.steps is '1:30', but should be a valid integer"),
         ("cluster: {pools: {rollout: 2}}", "cluster.pools has the key 'rollout', but its keys should be"),
-        ("# café", "is not valid YAML in UTF-8"),
+        ("# café", "line 3 is not valid YAML in UTF-8.* Save it as UTF-8"),
     ],
 )
 def test_a_recipe_that_is_in_doubt_is_refused(tmp_path, content, message):

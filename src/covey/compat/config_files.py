@@ -82,7 +82,10 @@ def read_config(folder: str | None, name: str | None, home: str, base: str) -> d
 def _check_limits(path: Path, roots: list[Path], seen: set[Path]) -> None:
     """Of this file, and of every one that Hydra may take its `defaults` to name."""
     seen.add(path)
-    tree = yaml.compose(read_yaml(path), yaml.SafeLoader)
+    try:
+        tree = yaml.compose(read_yaml(path), yaml.SafeLoader)
+    except yaml.YAMLError:
+        return  # if Hydra needs the file, it says where the fault is
     sections = {str(key.value): node for key, node in tree.value} if isinstance(tree, yaml.MappingNode) else {}
     searched = [word for word in _words(sections.get("hydra")) if word.startswith("file://")]
     roots = [*roots, *(Path(word.removeprefix("file://")) for word in searched)]
@@ -111,7 +114,12 @@ def _find(home: str, folder: str, name: str) -> Path | None:
 
 
 def _refuse_other_engines(name: str) -> None:
-    for engine in ("megatron", "veomni", "torchtitan"):
+    if "veomni" in name:
+        raise UserError(
+            f"covey does not have verl's {name}.yaml. To train on VeOmni, leave that out, and give model_engine=veomni "
+            "on the command line."
+        )
+    for engine in ("megatron", "torchtitan"):
         if engine in name:
             raise UserError(
                 f"{name} needs another training engine, {engine}, which covey does not have. Leave it out, with its "

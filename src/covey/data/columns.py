@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from decimal import Decimal
 from typing import Any, NamedTuple
 
@@ -73,31 +73,16 @@ class Columns:
         return arranged
 
     def _lay_out(self, place: str, names: tuple[str, ...]) -> _Layout:
-        def required(wanted: Iterable[str], fix: str) -> str:
-            if found := _find(place, names, wanted):
-                return found
-            listed = ", ".join(map(repr, names)) or "none"
-            raise UserError(f"{place} has no {next(iter(wanted))!r}. Its columns are {listed:.600}. {fix}")
-
-        settings, conversation_key = self._settings, self._conversation_key
+        settings = self._settings
         found = {name: given for name in self._names if (given := _find(place, names, [name]))}
-        extra = {name: required([name], "Check data.extra_keys.") for name in settings.extra_keys}
-        answer = required([settings.answer_key], "Check data.answer_key.") if settings.answer_key else None
-        if not conversation_key:
-            prompt = required(self._prompt_names, "Set data.prompt_key to the one that has the prompt.")
-            answer = answer or (None if "reward_model" in found else _find(place, names, TRUTH_NAMES))
-        elif not answer and (prompt := _find(place, names, [conversation_key]) or ""):
-            if self._prompt_names is not PROMPT_NAMES:
-                self._say(logging.WARNING, f"data.prompt_key has no effect on rows that have {prompt!r}.")
+        extra = {name: _require(place, names, [name], "Check data.extra_keys.") for name in settings.extra_keys}
+        answer = settings.answer_key and _require(place, names, [settings.answer_key], "Check data.answer_key.")
+        if self._conversation_key and not answer:
+            prompt, answer = self._find_conversation(place, names)
         else:
-            fix = "Set supervised.messages_key to the conversation's, or data.prompt_key and data.answer_key."
-            prompt = _find(place, names, self._prompt_names)
-            answer = answer or _find(place, names, RESPONSE_NAMES)
-            if not (prompt and answer):
-                prompt = required(self._prompt_names if settings.answer_key else [conversation_key], fix)
-        if (answer and not settings.answer_key) or folded(prompt) not in map(
-            folded, (self.prompt_key, settings.prompt_key)
-        ):
+            prompt = _require(place, names, self._prompt_names, "Set data.prompt_key to the one that has the prompt.")
+            answer = answer or (None if "reward_model" in found else _find(place, names, TRUTH_NAMES))
+        if (answer and not settings.answer_key) or folded(prompt) in PROMPT_NAMES[1:]:
             unread = [name for name in names if name not in (prompt, answer, *found.values(), *extra.values())]
             self._say(
                 logging.INFO,
@@ -106,6 +91,18 @@ class Columns:
             )
         found[self.prompt_key] = prompt
         return _Layout({name: given for name, given in found.items() if name != given}, answer, extra)
+
+    def _find_conversation(self, place: str, names: tuple[str, ...]) -> tuple[str, str | None]:
+        """Its one column, or else the prompt's and the response's."""
+        if not _find(place, names, [self.prompt_key]):
+            prompt, response = _find(place, names, self._prompt_names), _find(place, names, RESPONSE_NAMES)
+            if prompt and response:
+                return prompt, response
+        fix = "Set supervised.messages_key to the conversation's, or data.prompt_key and data.answer_key."
+        whole = _require(place, names, [self.prompt_key], fix)
+        if self._prompt_names != PROMPT_NAMES:
+            self._say(logging.WARNING, f"data.prompt_key has no effect on rows that have {whole!r}.")
+        return whole, None
 
     def _say(self, level: int, message: str, detail: str = "") -> None:
         if message not in self._said:
@@ -129,6 +126,14 @@ def _find(place: str, names: tuple[str, ...], wanted: Iterable[str]) -> str | No
         if alike:
             return alike[0]
     return None
+
+
+def _require(place: str, names: tuple[str, ...], wanted: Sequence[str], fix: str) -> str:
+    if found := _find(place, names, wanted):
+        return found
+    raise UserError(
+        f"{place} has no {wanted[0]!r}. Its columns are {', '.join(map(repr, names)) or 'none':.600}. {fix}"
+    )
 
 
 def _answer(value: Any) -> Any:

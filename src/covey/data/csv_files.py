@@ -92,6 +92,7 @@ def _names(path: Path, header: _Header) -> list[str]:
 
 def _rows(path: Path, lines: Iterable[str], header: _Header, is_padded: bool) -> Iterator[tuple[str, list[str]]]:
     """Each with the line that it starts on."""
+    size, place = 0, ""  # of the row that is being read
 
     def within_limit() -> Iterator[str]:
         nonlocal size

@@ -43,10 +43,10 @@ def decode_image(item: Item) -> Picture:
     file = _file(item)
     content = _read(file)
     try:
-        image = Image.open(io.BytesIO(content))  # which reads only its header
-        if image.width * image.height > limits.IMAGE_PIXELS:  # another library may have turned Pillow's check off
+        opened = Image.open(io.BytesIO(content))  # which reads only its header
+        if opened.width * opened.height > limits.IMAGE_PIXELS:  # another library may have turned Pillow's check off
             raise Image.DecompressionBombError
-        image = ImageOps.exif_transpose(image)
+        image = ImageOps.exif_transpose(opened)
         if image.mode.startswith("I;16"):  # Pillow would clip it to white
             image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
         if image.has_transparency_data:

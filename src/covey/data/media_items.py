@@ -13,10 +13,10 @@ from urllib.parse import unquote, urlsplit
 import numpy as np
 
 from covey.extras import require
+from covey.limits import DOWNLOAD_BYTES
 from covey.types import MediumKind
 
 DOWNLOAD_SECONDS = 60
-DOWNLOAD_BYTES = 256 * 2**20
 _SIZES = ("min_pixels", "max_pixels", "resized_height", "resized_width")
 OPTIONS: Mapping[MediumKind, tuple[str, ...]] = {
     "image": _SIZES,

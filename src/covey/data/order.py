@@ -86,9 +86,9 @@ class Plan:
         batch = recipe.train.prompts_per_step * recipe.sampling.n
         return max(batch, len(self.validation_rows) * recipe.validation.n) + recipe.train.max_lag * batch
 
-    @property
+    @cached_property
     def longest_prompt(self) -> int:
-        return max(len(row.prompt_ids) for rows in (self.train_rows, self.validation_rows) for row in rows)
+        return max(row.prompt_ids.numel() for rows in (self.train_rows, self.validation_rows) for row in rows)
 
     @property
     def longest_sequence(self) -> int:
@@ -97,7 +97,7 @@ class Plan:
 
     @property
     def sizes(self) -> Sizes:
-        longest = max(self.train_rows, key=lambda row: len(row.prompt_ids), default=None)
+        longest = max(self.train_rows, key=lambda row: row.prompt_ids.numel(), default=None)
         counts = self.scheduled_steps, self.longest_sequence, self.most_samples_at_once, len(self.validation_rows)
         return Sizes(*counts, longest, MediaKinds.of(self.train_rows, self.validation_rows))
 
@@ -160,7 +160,8 @@ class Plan:
         size, minibatches = train.prompts_per_update or len(groups), list[Sequence[Item]]()
         for number in range(train.passes):
             if train.reshuffle:
-                groups = [groups[index] for index in permutation(len(groups), self.recipe.seed, "pass", step, number)]
+                order = stream(self.recipe.seed, "pass", step, number).permutation(len(groups))
+                groups = [groups[index] for index in order]
             minibatches += [groups[start : start + size] for start in range(0, len(groups), size)]
         return minibatches
 

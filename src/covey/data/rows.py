@@ -1,12 +1,15 @@
 """Records -> checked rows, with the prompt ids that sampler and trainer will both use."""
 
+import gc
 import logging
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 
 from covey import limits
@@ -23,6 +26,10 @@ from covey.recipe.media import MediaSettings
 from covey.types import Row
 
 logger = logging.getLogger(__name__)
+
+_ROLES = ("system", "user", "assistant", "tool")
+_MISTAKEN_ROLES = ("", "human", "gpt", *_ROLES)  # some models have others, such as `developer`
+_NO_IDS = torch.empty(0, dtype=torch.long)
 
 PromptEncoder = Callable[[Sequence[Row]], Iterable[list[int]]]
 
@@ -50,12 +57,14 @@ def read_dataset(
 
     def parsed(records: Iterable[Record], file: int = 0) -> list[Row]:
         key, source = columns.prompt_key, settings.default_source
-        rows = [
-            _parse(place, columns.arrange(place, record), key, source, keep_other_columns, media, file)
-            for place, record in records
-        ]
+        with nullcontext() if settings.dataset_class else _collector_paused():
+            rows = [
+                _parse(place, columns.arrange(place, record), key, source, keep_other_columns, media, file)
+                for place, record in records
+            ]
         if columns.has_answers and (without := [row.place for row in rows if row.ground_truth is None]):
             logger.warning(f"{len(without):,} of {len(rows):,} rows have no answer. The first is {without[0]}.")
+        _check_roles(rows)
         return rows
 
     if settings.task:
@@ -72,6 +81,26 @@ def read_dataset(
         _subset(train, settings.max_train_rows, settings.shuffle, seed),
         _subset(validation, settings.max_val_rows, settings.shuffle_val, seed),
     )
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Reading makes no cycles, and the collector would search the growing rows for them over and over."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+def _check_roles(rows: Sequence[Row]) -> None:
+    """Many templates write out any role, so the model would get a prompt in a form that it never learnt."""
+    odd = {message["role"]: row for row in reversed(rows) for message in row.messages if message["role"] not in _ROLES}
+    for role, row in odd.items():
+        if role.strip(" .:").casefold() in _MISTAKEN_ROLES:
+            logger.warning(f"{row.place} is the first with the role {role!r}. Models expect {', '.join(_ROLES)}.")
 
 
 def _subset(rows: list[Row], size: int | None, at_random: bool, seed: int) -> list[Row]:
@@ -124,6 +153,7 @@ def _parse(
         data_source=sys.intern(str(record.get("data_source") or default_source)),
         ground_truth=truth_in(place, record.get("reward_model") or {}),
         extra_info=record.get("extra_info") or {},
+        prompt_ids=_NO_IDS,
         others=record if keep_other_columns else {},
         media=media,
         agent=str(record.get("agent_name") or "") or None,
@@ -173,7 +203,9 @@ def _encode(rows: Sequence[Row], split: str, encode: PromptEncoder, settings: Da
                 )
             head = {"left": 0, "middle": limit // 2, "right": limit}[settings.overlong]
             ids = ids[:head] + ids[len(ids) - (limit - head) :]
-        kept.append(replace(row, prompt_ids=torch.tensor(ids)))
+        kept.append(
+            replace(row, prompt_ids=torch.from_numpy(np.array(ids, np.int64)))
+        )  # torch.tensor is 8 times slower
     if rows and not kept:
         raise UserError(f"Every {split} prompt is over {limit} tokens. Raise data.max_prompt_length.")
     if num_overlong:

@@ -46,16 +46,21 @@ def read_yaml(path: Path) -> bytes:
         content = file.read(limits.CONFIG_SIZE + 1)
     if len(content) > limits.CONFIG_SIZE:
         raise UserError(f"{path} has over {limits.CONFIG_SIZE:,} bytes, the limit for settings. Is it a data file?")
-    check_yaml(content, str(path))
+    try:
+        check_yaml(content, str(path))
+    except yaml.reader.ReaderError as error:
+        line = content.count(b"\n", 0, error.position) + 1
+        raise UserError(f"{path}, line {line} is not valid YAML in UTF-8: {error.reason}. Save it as UTF-8.") from None
     return content
 
 
 def check_yaml(content: bytes | str, name: str) -> None:
+    """A file's bytes, or the text of an override, which has no lines to name."""
     anchored: dict[str | None, _Extent] = {}
     anchors: list[str | None] = []  # of the lists and maps that are open
     extents = [_Extent()]  # of the document, and then of those
     for event in yaml.parse(content, yaml.SafeLoader):
-        place = f"{name}, line {event.start_mark.line + 1}" if isinstance(content, bytes) else name
+        place = f"{name}, line {event.start_mark.line + 1}" if event.start_mark and isinstance(content, bytes) else name
         if isinstance(event, yaml.CollectionStartEvent):
             anchors.append(event.anchor)
             extents.append(_Extent())
