@@ -16,6 +16,8 @@ from covey import cli
 from covey.export import export
 from covey.run import heap
 from covey.training.optimizer import Optimizer
+from test_reward_models import save_classifier
+from tiny_judge import save_judge
 
 REWARDS = Path(__file__).with_name("reward_functions.py")
 EPISODE = """
@@ -23,6 +25,14 @@ async def twice(episode):
     await episode.generate(max_tokens=4)
     episode.append("go on")
     await episode.generate(max_tokens=4)
+"""
+JUDGED = """
+from PIL import Image
+from covey.rewards.images import chat
+async def compute_score(solution_image, reward_router_address):
+    asked = [[chat.question(Image.fromarray(solution_image.permute(1, 2, 0).numpy()), "Read it.")]]
+    [reply] = await chat.ask(reward_router_address, None, asked, {"temperature": 0, "max_tokens": 6}, 120)
+    return {"score": sum(map(ord, reply)) / 1000, "reply": reply}
 """
 SAMPLED = {"n": 4, "temperature": 0.8, "every": 1}
 
@@ -76,14 +86,21 @@ def responses(path):
     return [(line["input"], output, line["score"]) for line, output in zip(lines, outputs, strict=True)]
 
 
-def assert_is_the_validation(found, run, step):
+def assert_same_responses(path, other, rounding=0):
+    found, expected = responses(path), responses(other)
+    assert [each[:2] for each in found] == [each[:2] for each in expected]
+    assert [each[2] for each in found] == pytest.approx([each[2] for each in expected], rel=0, abs=rounding)
+
+
+def assert_is_the_validation(found, run, step, rounding=0):
     logged = tiny.read_metrics(run)[step]
     means = {source: its["metrics"]["score"]["mean"] for source, its in found["sources"].items()}
     names = [name.split("/", 1)[1] for name in logged if name.endswith(f"/reward/mean@{found['n']}")]
     section = {name: logged.get(f"val-aux/{name}", logged.get(f"val-core/{name}")) for name in names}
-    assert means == pytest.approx({name.partition("/reward/")[0]: value for name, value in section.items()}, rel=1e-12)
+    expected = {name.partition("/reward/")[0]: value for name, value in section.items()}
+    assert means == pytest.approx(expected, rel=1e-12, abs=rounding)
     if found["responses"]:
-        assert responses(Path(found["responses"])) == responses(run / "validation" / f"{step}.jsonl")
+        assert_same_responses(Path(found["responses"]), run / "validation" / f"{step}.jsonl", rounding)
 
 
 # What is scored
@@ -120,6 +137,18 @@ def test_an_adapter_scores_as_in_its_run(recipe, evaluate, tmp_path):
         shutil.rmtree(run / f"global_step_{step}")
     (run / "latest_checkpointed_iteration.txt").unlink()
     assert_is_the_validation(evaluate(run), run, 2)
+
+
+def test_a_checkpoint_in_shards_from_an_earlier_release_is_scored(evaluate, tmp_path, monkeypatch):
+    """It has no validation of its own, so its export stands in."""
+    stored = Path(__file__).with_name("stored")
+    shutil.copytree(stored / "format-1", tmp_path, dirs_exist_ok=True, ignore=shutil.ignore_patterns("run"))
+    monkeypatch.chdir(tmp_path)
+    run, options = stored / "format-2" / "run", ["--data", "train.jsonl", "-n", 2, "cluster.devices=1"]
+    export(run, Path("exported"))
+    evaluate(run, *options, "--out", "a.jsonl")
+    evaluate("exported", "--recipe", run / "recipe.yaml", *options, "--out", "b.jsonl")
+    assert responses(Path("a.jsonl")) == responses(Path("b.jsonl"))
 
 
 def test_nothing_of_training_is_loaded(run, evaluate, monkeypatch, tmp_path):
@@ -226,6 +255,7 @@ def test_a_sample_with_no_spread_will_not_train(recipe, command, tmp_path):
     for sign in ("no learning signal", "Most responses are cut off", "cannot extract", "this will not train"):
         assert sign in text
     assert "(cut off, no answer found" in text
+    assert "in up to 31% of all groups" in text  # 0.69 ** 8 is 5%
     assert "ready to train" not in text
 
     text = command("check", *options)
@@ -277,10 +307,11 @@ def assert_both_commands_agree_with(recipe, command, folder, *overrides):
     groups = ["--groups", recipe["train"]["prompts_per_step"]]
     text = command("check", as_file(recipe, folder), *overrides, "--sample", *groups, "--out", folder / "sample.jsonl")
     run = covey.train(recipe)
-    assert responses(folder / "sample.jsonl") == responses(run / "samples" / "1.jsonl")
+    rounding = 1e-5 if "reward_model" in recipe else 0  # its last digits depend on which responses share a batch
+    assert_same_responses(folder / "sample.jsonl", run / "samples" / "1.jsonl", rounding)
     assert responses(run / "validation" / "0.jsonl") != responses(run / "validation" / "1.jsonl")
     assert_is_the_validation(
-        json.loads(command("eval", run, *overrides, "--json", "--out", folder / "e.jsonl")), run, 1
+        json.loads(command("eval", run, *overrides, "--json", "--out", folder / "e.jsonl")), run, 1, rounding
     )
     return text
 
@@ -297,8 +328,22 @@ def test_pictures(command, evaluate, tmp_path, monkeypatch, lora):
     assert_is_the_validation(found, tmp_path / "run", 1)
 
 
+@pytest.mark.slow
 def test_a_model_that_sees(command, tmp_path):
     assert_both_commands_agree_with(tiny_vision.make_recipe(tmp_path, "qwen2_5_vl"), command, tmp_path)
+
+
+def test_a_reward_model(recipe, command, tmp_path):
+    recipe |= {"reward": {}, "reward_model": {"path": save_classifier(tmp_path / "classifier")}}
+    assert_both_commands_agree_with(recipe, command, tmp_path)
+
+
+@pytest.mark.slow
+def test_pictures_that_a_judge_scores(command, tmp_path):
+    (tmp_path / "reward.py").write_text(JUDGED)
+    recipe = tiny_pipelines.make_recipe(tmp_path) | {"judge": {"model": str(save_judge(tmp_path / "judge"))}}
+    recipe["reward"] |= {"function": str(tmp_path / "reward.py"), "timeout": 150}
+    assert "(reply " in assert_both_commands_agree_with(recipe, command, tmp_path)
 
 
 def test_episodes(recipe, command, tmp_path):
@@ -312,6 +357,7 @@ def test_episodes(recipe, command, tmp_path):
 @pytest.mark.usefixtures("ray_cluster")
 @pytest.mark.parametrize("placement", [["cluster.devices=2", "cluster.tensor_parallel=2"], ["cluster.pools.sampler=2"]])
 def test_on_workers(recipe, command, tmp_path, placement):
+    recipe |= {"reward": {}, "reward_model": {"path": save_classifier(tmp_path / "classifier")}}
     assert_both_commands_agree_with(recipe, command, tmp_path, *placement)
 
 

@@ -12,6 +12,7 @@ from covey.commands.checking import checked
 from covey.commands.sampling import check_output, keep, sample
 from covey.data.order import Plan
 from covey.errors import UserError
+from covey.evaluation.statistics import CONFIDENCE
 from covey.recipe import Recipe
 from covey.run.alerts import diagnose_groups
 from covey.run.console import Console, excerpt
@@ -87,7 +88,11 @@ def _conclude(preparation: assemble.Preparation, groups: list[Group[Any]]) -> No
     for diagnosis in diagnoses:
         logger.warning(diagnosis)
     if any(diagnosis.kind == "signal" for diagnosis in diagnoses):
-        logger.info("If these groups are typical, this will not train. To look for rarer successes, raise --groups.")
+        unseen = 1 - (1 - CONFIDENCE) ** (1 / len(groups))
+        logger.info(
+            "If these groups are typical, this will not train. But this many can miss a signal that is in up to "
+            f"{unseen:.0%} of all groups; to look further, raise --groups."
+        )
     elif diagnoses:
         logger.info("There is something to learn from, so training may get past this. Fixing it first saves steps.")
     else:
