@@ -14,7 +14,9 @@ import torch
 from torch.testing import assert_close
 
 import tiny_pipelines
+from covey.diffusion.denoiser import Denoiser
 from covey.diffusion.families import Text, family_of, qwen_attention, qwen_image
+from covey.diffusion.prompts import Prompt
 from covey.diffusion.source import Source
 from covey.errors import UserError
 from covey.recipe.diffusion import DenoisingSettings
@@ -324,6 +326,30 @@ def test_fused_attention_gives_the_stock_models_velocities_and_gradients(folders
     assert {type(each).__module__ for each in fused.attn_processors.values()} == {qwen_attention.__name__}
     found, expected = (velocity_and_gradients(family, model, *inputs) for model in (fused, stock))
     assert_close(found, expected, rtol=1e-3, atol=1e-4)
+
+
+def test_one_pass_over_both_texts_gives_the_stock_models_guidance_and_gradients(folders, triton_device):
+    family, pipeline = adapted(folders["qwen_image"], ["to_q", "add_k_proj", "add_v_proj", "txt_mlp.net.2"])
+    settings, stock = settings_for("qwen_image"), pipeline.transformer.to(triton_device)
+    prompt = Prompt(*(encode(family, pipeline, text, settings) for text in (PROMPT, NEGATIVE)))
+    assert len(prompt.positive.states) != len(prompt.negative.states)
+    latents, sigmas = noise(family, settings).to(triton_device), family.sigmas(settings)[:2].to(triton_device)
+    family.specialize(fused := copy.deepcopy(stock), sigmas)
+
+    def guided(transformer):
+        denoiser, calls = Denoiser(family, transformer, torch.float32), []
+        transformer.register_forward_hook(lambda *_: calls.append(1))
+        velocity = denoiser.velocity(latents, sigmas, denoiser.place(prompt), guidance=4)
+        velocity[..., 0].sum().backward()
+        return len(calls), velocity, {n: w.grad for n, w in transformer.named_parameters() if w.grad is not None}
+
+    (num_calls, *found), (num_stock_calls, *expected) = guided(fused), guided(stock)
+    assert (num_calls, num_stock_calls) == (1, 2)
+    assert_close(found, expected, rtol=1e-3, atol=1e-4)
+    assert not family.joins_texts(fused, torch.zeros(1, 16, 128, 128))
+    fused.set_attention_backend("_native_flash")  # which takes no mask
+    assert not family.joins_texts(fused, latents)
+    fused.set_attention_backend("native")
 
 
 def test_tables_free_the_modulation_weights_and_know_no_other_sigma(folders):

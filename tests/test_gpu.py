@@ -10,6 +10,7 @@ import torch.distributed as dist
 import covey
 import fake_devices
 import tiny
+import tiny_pipelines
 from covey import devices
 from covey.cluster.alone import as_only_rank
 from covey.devices import Feature
@@ -179,6 +180,14 @@ def test_one_rank_of_nccl_takes_the_unsharded_step(tmp_path, capsys, overrides):
     assert sharded[0]["critic/score/mean"] == whole[0]["critic/score/mean"]
     assert sharded[0]["actor/grad_norm"] == pytest.approx(whole[0]["actor/grad_norm"], rel=0.05)
     assert max(step["rollout_corr/k3_kl"] for step in sharded) < 3e-3  # so the sampler has each step's weights
+
+
+def test_one_rank_of_nccl_replays_a_guided_image_exactly(tmp_path, capsys):
+    overrides = ["system.device=cuda", "cluster.shards=1", "lora.rank=4", "optimizer.lr=0", "diffusion.clip=1e-5"]
+    for step in tiny.read_metrics(covey.train(tiny_pipelines.make_recipe(tmp_path), overrides)).values():
+        assert step["actor/pg_clipfrac"] == 0
+        assert step["actor/grad_norm"] > 0
+    assert "1 rank, with FSDP2" in capsys.readouterr().out
 
 
 def test_nccl_runs_each_collective_that_several_ranks_use():

@@ -30,7 +30,7 @@ def cut(groups: DiffusionGroups, batch_size: int, num_positions: int) -> list[Pa
 
 
 def deal(team: Team, groups: DiffusionGroups, passes: Sequence[Pass], guidance: float) -> Iterator[Pass]:
-    """This rank's. A guided pass calls the model twice, so the ranks must all be in one, or all be in another."""
+    """This rank's. A guided pass may call the model twice, so the ranks must all be in one, or all be in another."""
 
     def num_calls(each: Pass) -> int:
         prompt = groups[each.number].samples[0].prompt

@@ -25,7 +25,7 @@ class Denoiser:
         return prompt.to(self.device, self.dtype)
 
     def one_pass(self, latents: Tensor, sigma: Tensor, text: Text) -> Tensor:
-        return self.family.velocity(self.transformer, latents.to(self.dtype), sigma, text).float()
+        return self._call(lambda: self.family.velocity(self.transformer, latents.to(self.dtype), sigma, text).float())
 
     def velocity(self, latents: Tensor, sigma: Tensor, prompt: Prompt, guidance: float, counts: bool = True) -> Tensor:
         """In fp32, with a gradient through both passes. Everything must be on the device."""
@@ -36,8 +36,8 @@ class Denoiser:
 
     @torch.no_grad()
     def infer(self, latents: Tensor, sigma: Tensor, prompt: Prompt, guidance: float) -> Tensor:
-        """The same velocity up to rounding, by the quickest kernels."""
-        return self._guided(latents, sigma, prompt, guidance)
+        """The same velocity up to rounding, by the quickest kernels for a large batch."""
+        return self._guided(latents, sigma, prompt, guidance, may_join=False)
 
     def predict(
         self,
@@ -72,9 +72,19 @@ class Denoiser:
         self.predict(latents, sigma, prompt, guidance, count)
         return sizes
 
-    def _guided(self, latents: Tensor, sigma: Tensor, prompt: Prompt, guidance: float) -> Tensor:
-        positive, *negative = (self.one_pass(latents, sigma, text) for text in prompt.texts(guidance))
-        return self.family.guide(positive, negative[0], guidance) if negative else positive
+    def _guided(self, latents: Tensor, sigma: Tensor, prompt: Prompt, guidance: float, may_join: bool = True) -> Tensor:
+        family, texts = self.family, prompt.texts(guidance)
+        if len(texts) == 1:
+            return self.one_pass(latents, sigma, prompt.positive)
+        if may_join and family.joins_texts(self.transformer, latents):
+            inputs = self.transformer, latents.to(self.dtype), sigma, texts
+            positive, negative = self._call(lambda: family.joint_velocity(*inputs).float()).chunk(2)
+        else:
+            positive, negative = (self.one_pass(latents, sigma, text) for text in texts)
+        return family.guide(positive, negative, guidance)
+
+    def _call(self, calling_transformer: Callable[[], Tensor]) -> Tensor:
+        return calling_transformer()
 
 
 def _never_unpacked(_: None) -> NoReturn:

@@ -1,7 +1,7 @@
 """The sampler role for diffusion.
 
 One thread queues the draws' work on the device, a group at a time, and does not wait for the results. Another collects
-each group as it arrives, and the event loop scores it. A batch never mixes prompts, so no text is padded or masked.
+each group as it arrives, and the event loop scores it. A batch never mixes prompts.
 The weights change only between two groups.
 """
 

@@ -1,7 +1,6 @@
 """A denoiser whose transformer is sharded. Every rank of its team must make the same calls."""
 
 from collections.abc import Callable, Mapping
-from functools import partial
 from typing import Any
 
 import torch
@@ -38,9 +37,6 @@ class ShardedDenoiser(Denoiser):
             if isinstance(module, FSDPModule) and module not in blocks:  # which end in sums
                 module.register_forward_hook(_without_views, prepend=True)
 
-    def one_pass(self, *inputs: Any) -> Tensor:
-        return self._root(partial(super().one_pass, *inputs))
-
     def predict(self, *inputs: Any) -> Tensor:
         velocity = super().predict(*inputs)
         # FSDP2 keeps a note of every forward pass until a backward one ends. This one is through no weight at all.
@@ -52,6 +48,9 @@ class ShardedDenoiser(Denoiser):
         """The gathered weights are saved too. Their storages are emptied after the pass, but outlive it."""
         saved = self._saved_storages(latents, sigma, prompt, guidance)
         return sum(size for storage, size in saved.items() if storage.expired())
+
+    def _call(self, calling_transformer: Callable[[], Tensor]) -> Tensor:
+        return self._root(calling_transformer)
 
 
 class _Root(nn.Module):

@@ -40,7 +40,7 @@ def choose_passes(spec: Spec, trainer: Denoiser, example: Example, free: int) ->
     """From one real pass, which also compiles the blocks."""
     recipe, blocks, team = spec.recipe, trainer.family.blocks(trainer.transformer), trainer.team
     size, may_shrink = wanted_batch_size(spec), not _fixed_batch_size(spec)
-    kept = trainer.activation_bytes(*_batch(example.latent, size), example.prompt, recipe.denoising.guidance)
+    kept = trainer.activation_bytes(*_batch(example.latent, size), example.prompt, _trained_guidance(spec))
     # Each rank cuts the groups for itself, so all must have the same plan.
     work = Workload(_group_size(spec), _num_tokens(spec), max(team.ranks.gather(kept)) / size, len(blocks))
     plan = plan_passes(work, min(team.ranks.gather(free)), size, may_shrink, recipe.system.recompute)
@@ -60,16 +60,16 @@ def passes_without_trainer(spec: Spec, denoiser: Denoiser) -> Passes:
 def warm_up(spec: Spec, denoiser: Denoiser, example: Example, passes: Passes, samples: bool = True) -> None:
     """Compiled code serves any size, but for a batch of one and an aligned length. A later step may bring either."""
     (latent, prompt), recipe, tokens = example, spec.recipe, _num_tokens(spec)
-    prompts = [Prompt(prompt.positive)]
+    prompts = [prompt]
     if not denoiser.family.sees_padding:  # so its texts differ in length
         states = prompt.positive.states
         aligned = len(states) + ALIGNMENT - (tokens + len(states)) % ALIGNMENT
         rows = [torch.arange(length, device=states.device) % len(states) for length in (aligned, aligned + 1)]
-        prompts = [Prompt(prompt.positive._replace(states=states[index])) for index in rows]
+        prompts = [Prompt(prompt.positive._replace(states=states[index]), prompt.negative) for index in rows]
     trained = {part.stop - part.start for part in batches(_group_size(spec), passes.batch_size)}
     for each in prompts:
         for size in sorted(trained, reverse=True):
-            denoiser.predict(*_batch(latent, size), each, 1)
+            denoiser.predict(*_batch(latent, size), each, _trained_guidance(spec))
         for size in (min(recipe.sampling.n, plain_batch_size(recipe, tokens)), 1) if samples else ():
             denoiser.infer(*_batch(latent, size), each, 1)
         pulse.beat()
@@ -78,6 +78,11 @@ def warm_up(spec: Spec, denoiser: Denoiser, example: Example, passes: Passes, sa
 def _batch(latent: Tensor, size: int) -> tuple[Tensor, Tensor]:
     latents = latent.expand(size, *latent.shape[1:]).contiguous()
     return latents, first_sigma(latents)
+
+
+def _trained_guidance(spec: Spec) -> float:
+    is_guided = spec.recipe.diffusion.method != "dpo" or spec.family.guides_dpo
+    return spec.recipe.denoising.guidance if is_guided else 1
 
 
 def _fixed_batch_size(spec: Spec) -> int | None:

@@ -16,7 +16,7 @@ Messages = Sequence[Mapping[str, Any]]
 
 
 class Text(NamedTuple):
-    """One prompt, as the transformer takes it. A pass serves one prompt, so there is no mask."""
+    """One prompt, as the transformer takes it. A pass serves one prompt, so it needs no mask of its own."""
 
     states: Tensor  # [tokens, width]
     pooled: Tensor | None = None  # [width]
@@ -80,6 +80,14 @@ class Family(ABC):
     @abstractmethod
     def velocity(self, transformer: Transformer, latents: Tensor, sigma: Tensor, text: Text) -> Tensor:
         """One pass. Each image has its own `sigma`. The other inputs come in the transformer's dtype."""
+
+    def joins_texts(self, transformer: Transformer, latents: Tensor) -> bool:
+        """Whether a trained step's two passes should be one. It must not depend on the number of images."""
+        return False
+
+    def joint_velocity(self, transformer: Transformer, latents: Tensor, sigma: Tensor, texts: Sequence[Text]) -> Tensor:
+        """If it `joins_texts`: each text's `velocity`, up to rounding, one after another."""
+        raise NotImplementedError
 
     def guide(self, positive: Tensor, negative: Tensor, scale: float) -> Tensor:
         return negative + scale * (positive - negative)

@@ -1,6 +1,7 @@
 """Qwen-Image."""
 
 import copy
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,13 +11,16 @@ from torch import Tensor, nn
 from covey import devices
 from covey.data.ocr import SYSTEM_PROMPT
 from covey.diffusion.families.family import Family, Messages, Text, check_size, dynamic_shift
-from covey.diffusion.families.qwen_attention import fuse_attention
+from covey.diffusion.families.qwen_attention import fuse_attention, padded, takes_masks
 from covey.diffusion.source import Pipeline, Source, Transformer
 from covey.errors import UserError
 from covey.recipe.diffusion import DenoisingSettings
 
 NUM_TEMPLATE_TOKENS = 34  # that come before the user's words, and that the transformer was trained without
 MOST_TEXT_TOKENS = 1024
+# Of an image. Memory holds few images' activations, and a pass over so few small ones waits for the host to launch its
+# kernels. Over larger ones it does not, and the mask would slow an attention that is more of the work.
+MOST_JOINED_TOKENS = 2048
 
 
 class QwenImage(Family):
@@ -78,15 +82,15 @@ class QwenImage(Family):
         return Text(states[0, NUM_TEMPLATE_TOKENS:])
 
     def velocity(self, transformer: Transformer, latents: Tensor, sigma: Tensor, text: Text) -> Tensor:
-        count, _, height, width = latents.shape
-        (packed,) = transformer(
-            hidden_states=pack(latents),
-            encoder_hidden_states=text.states.expand(count, -1, -1),
-            timestep=sigma,
-            img_shapes=[[(1, height // 2, width // 2)]] * count,
-            return_dict=False,
-        )
-        return unpack(packed, height)
+        return _call(transformer, latents, sigma, text.states.expand(len(latents), -1, -1))
+
+    def joins_texts(self, transformer: Transformer, latents: Tensor) -> bool:
+        return _num_patches(latents) <= MOST_JOINED_TOKENS and takes_masks(transformer)
+
+    def joint_velocity(self, transformer: Transformer, latents: Tensor, sigma: Tensor, texts: Sequence[Text]) -> Tensor:
+        states, mask = padded([text.states for text in texts], len(latents), _num_patches(latents))
+        latents, sigma = (torch.cat([each] * len(texts)) for each in (latents, sigma))
+        return _call(transformer, latents, sigma, states, attention_mask=mask)
 
     def guide(self, positive: Tensor, negative: Tensor, scale: float) -> Tensor:
         return unpack(guide_tokens(pack(positive), pack(negative), scale), positive.shape[2])
@@ -121,6 +125,23 @@ class QwenImage(Family):
         last = transformer.norm_out
         last.linear, last.silu = _Table(last.linear(last.silu(embeddings))), nn.Identity()
         transformer.time_text_embed = _OneHot(sigmas)
+
+
+def _call(transformer: Transformer, latents: Tensor, sigma: Tensor, states: Tensor, **for_attention: Tensor) -> Tensor:
+    count, _, height, width = latents.shape
+    (packed,) = transformer(
+        hidden_states=pack(latents),
+        encoder_hidden_states=states,
+        timestep=sigma,
+        img_shapes=[[(1, height // 2, width // 2)]] * count,
+        attention_kwargs=for_attention or None,
+        return_dict=False,
+    )
+    return unpack(packed, height)
+
+
+def _num_patches(latents: Tensor) -> int:
+    return latents.shape[2] * latents.shape[3] // 4
 
 
 def pack(latents: Tensor) -> Tensor:
