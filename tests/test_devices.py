@@ -29,7 +29,7 @@ from covey.kernels import checks, sampling
 from covey.ranks import ALONE, Ranks
 from covey.recipe import load_recipe
 from covey.recipe.cluster import ClusterSettings
-from covey.recipe.settings import OptimizerSettings
+from covey.recipe.training import OptimizerSettings
 from covey.run.profiling import tabulate
 from covey.text.attention import use_our_attention
 from covey.text.engine.paged import Capacity, PagedGenerator

@@ -330,7 +330,7 @@ def test_a_triton_with_no_compiler_is_a_warning_and_torchs_kernels_are_checked(m
 def test_tritons_kernels_are_measured_and_a_failed_trial_is_a_warning(monkeypatch):
     assert operations.triton().status is Status.OK
     found = operations.kernels()
-    assert (found.status, found.detail[:11]) == (Status.OK, "5 in Triton")
+    assert (found.status, found.detail[:11]) == (Status.OK, "6 in Triton")
     assert max(found.facts["errors"].values()) > 0
     assert operations.compilation().status is Status.OK
     monkeypatch.setattr(devices, "Recorder", lambda: 1 / 0)

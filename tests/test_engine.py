@@ -16,7 +16,7 @@ import tiny
 from covey import pulse
 from covey.errors import RunError
 from covey.kernels.decode_attention import PAGE_SIZE
-from covey.recipe.settings import LoraSettings
+from covey.recipe.model import LoraSettings
 from covey.text import fused
 from covey.text.attention import use_our_attention
 from covey.text.engine import transcripts

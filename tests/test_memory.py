@@ -23,7 +23,8 @@ import covey
 import tiny
 from covey import commands, devices
 from covey.recipe import load_recipe
-from covey.recipe.settings import OptimizerSettings, SystemSettings
+from covey.recipe.system import SystemSettings
+from covey.recipe.training import OptimizerSettings
 from covey.text import footprints, models
 from covey.text.attention import use_our_attention
 from covey.text.packed import PackedModel

@@ -15,7 +15,7 @@ import covey
 import tiny
 from covey import devices
 from covey.algorithms.losses import POLICY_LOSSES
-from covey.recipe.settings import OptimizerSettings
+from covey.recipe.training import OptimizerSettings
 from covey.run.alerts import Alerts
 from covey.text.attention import use_our_attention
 from covey.text.packed import PackedModel
@@ -378,7 +378,7 @@ def tied(group):
 @pytest.mark.parametrize(
     "overrides",
     [
-        *([f"algorithm.loss={loss}"] for loss in POLICY_LOSSES),
+        *([f"algorithm.loss={loss}"] for loss, (_, traits) in POLICY_LOSSES.items() if traits.ignores_ties),
         ["algorithm.reduction=seq-mean-token-mean", "correction.weights=token"],
         ["correction.bypass=true", "correction.weights=token", "correction.normalize=true", "algorithm.loss=gpg"],
     ],

@@ -8,6 +8,7 @@ from torch import Tensor
 from covey import devices, pulse
 from covey.kernels import layer
 from covey.kernels.decode_attention import PAGE_SIZE, LayerCache, Paging, decode_attention
+from covey.kernels.joint_heads import join_heads
 from covey.kernels.logprobs import token_scores
 from covey.kernels.packed_attention import Packing, Segment, packed_attention
 from covey.kernels.sampling import BLOCK_SIZE, Controls, sample
@@ -78,14 +79,23 @@ def _fused_layer(inputs: _Inputs) -> list[Tensor]:
     return [query, key, value, layer.add_and_norm(inputs.normal(4, WIDTH).float(), parts, norm, 1e-6)]
 
 
+def _joined_heads(inputs: _Inputs) -> list[Tensor]:
+    shapes = (2, 3, HEADS, DIM), (2, 5, HEADS, DIM), (2, DIM)
+    text, image, norms = states = [inputs.normal(*shape).requires_grad_() for shape in shapes]
+    output = join_heads(text, image, norms, inputs.normal(8, DIM).float(), 1e-6)
+    return [output, *torch.autograd.grad(output, states, inputs.normal(*output.shape))]
+
+
 OPERATIONS: dict[str, Callable[[_Inputs], list[Tensor]]] = {
     "attention": _packed_attention,
     "paged attention": _decode_attention,
     "sampling": _sampling,
     "log-probabilities": _token_scores,
     "the fused layer": _fused_layer,
+    "joined heads": _joined_heads,
 }
-WITHOUT_TRITON = [name for name, operation in OPERATIONS.items() if operation is not _fused_layer]  # that a run uses
+# Those that a run uses with no Triton too.
+WITHOUT_TRITON = [name for name, operation in OPERATIONS.items() if operation not in (_fused_layer, _joined_heads)]
 
 
 def fault(device: torch.device, names: Iterable[str] = OPERATIONS) -> str | None:

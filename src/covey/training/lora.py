@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from covey import extras
 from covey.errors import UserError
 from covey.paths import location
-from covey.recipe.settings import LoraSettings
+from covey.recipe.model import LoraSettings
 from covey.training.weights import load_into, trained_parameters
 
 logger = logging.getLogger(__name__)

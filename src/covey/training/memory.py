@@ -15,7 +15,8 @@ from covey.errors import UserError
 from covey.ranks import Place
 from covey.recipe import Recipe
 from covey.recipe.cluster import ClusterSettings
-from covey.recipe.settings import OptimizerSettings, SystemSettings
+from covey.recipe.system import SystemSettings
+from covey.recipe.training import OptimizerSettings
 
 GIB = 2**30
 WORKSPACE_BYTES = GIB  # chunks of logits or of the optimiser's state, and the libraries' scratch space

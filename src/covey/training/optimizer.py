@@ -18,7 +18,7 @@ from torch.optim.adamw import adamw
 
 from covey import devices
 from covey.errors import RunError
-from covey.recipe.settings import OptimizerSettings
+from covey.recipe.training import OptimizerSettings
 from covey.training.offload import Piece, host_copies, host_zeros, stream_through
 from covey.training.team import UNSHARDED, Team, local
 from covey.training.weights import load_into

@@ -45,7 +45,7 @@ def wanted_by(recipe: Recipe) -> set[Feature]:
     system = recipe.system
     has_text, is_fast = recipe.serves_judge or not recipe.is_diffusion, system.path != "plain"
     wishes = {
-        Feature.TRITON: has_text,
+        Feature.TRITON: True,
         Feature.COMPILATION: system.compile and (is_fast or recipe.is_diffusion),
         Feature.GRAPHS: system.graphs and is_fast and has_text and not recipe.is_supervised,
     }
