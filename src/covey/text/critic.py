@@ -26,10 +26,6 @@ class Critic(BaseLearner):
         self.model = model
         self._schedule, self._loss, self._files = schedule, loss, files
 
-    @property
-    def needs(self) -> frozenset[Column]:
-        return self._loss.needs
-
     def annotate(self, groups: TextGroups) -> list[Group[TextSample]]:
         return self.model.annotate(groups, Column.VALUE)
 
@@ -37,7 +33,7 @@ class Critic(BaseLearner):
         lr = self._schedule(step)
         metrics = [{"critic/lr": Stat(lr)}]
         with timed("update_critic", metrics):
-            descents = self.model.descend_each(minibatches, self.needs, self._loss, self.optimizer, lr)
+            descents = self.model.descend_each(minibatches, self._loss.needs, self._loss, self.optimizer, lr)
         metrics += [prefixed("critic/", descent.metrics) for descent in descents]
         flops = sum(descent.flops for descent in descents)
         found = merge(metrics)

@@ -65,16 +65,12 @@ class SupervisedPolicy(TextLearner):
         super().__init__(model, optimizer, schedule, files)
         self._loss = loss
 
-    @property
-    def needs(self) -> frozenset[Column]:
-        return self._loss.needs
-
     def update(self, minibatches: Sequence[TextGroups], step: int) -> Metrics:
         if self.model.keeps_pairs and any(len(group.samples) != 2 for groups in minibatches for group in groups):
             raise UserError("For DPO, each group given to step.update must be one pair: chosen, and then rejected.")
         lr, metrics = self._schedule(step), list[Metrics]()
         with timed("update_actor", metrics):
-            descents = self.model.descend_each(minibatches, self.needs, self._loss, self.optimizer, lr)
+            descents = self.model.descend_each(minibatches, self._loss.needs, self._loss, self.optimizer, lr)
         metrics += [prefixed("actor/", descent.metrics) for descent in descents]
         flops = sum(descent.flops for descent in descents)
         found = self._finish(step, lr, flops, metrics)

@@ -48,10 +48,6 @@ class Policy(TextLearner):
         super().__init__(model, optimizer, schedule, files)
         self.skips_ties, self._loss, self._correction = skips_ties, loss, correction
 
-    @property
-    def needs(self) -> frozenset[Column]:
-        return self._loss.needs - {Column.OLD_LOGPROB}
-
     def update(self, minibatches: Sequence[TextGroups], step: int) -> Metrics:
         minibatches, lr = list(filter(has_tokens, minibatches)), self._schedule(step)
         metrics: list[Metrics] = []
@@ -90,7 +86,7 @@ class Policy(TextLearner):
             logprob, entropy = outputs
             return self._loss(logprob, entropy, {Column.OLD_LOGPROB: logprob.detach(), **columns}, counts)
 
-        needs = self._loss.needs if _have_old(groups) else self.needs
+        needs = self._loss.needs if _have_old(groups) else self._loss.needs - {Column.OLD_LOGPROB}
         fills = OLD_COLUMNS if is_first and not _have_old(groups) else ()
         descent = self.model.descend(groups, needs, loss_of, self.optimizer, lr, fills)
         # A skipped group's ratios are not known, so a mean that needs them is of the tokens that ran.
