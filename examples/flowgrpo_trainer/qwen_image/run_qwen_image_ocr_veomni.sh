@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # run_qwen_image_ocr_lora.sh, as VeRL-Omni sets it for VeOmni: all weights are trained, at a lower rate and with no
-# guidance. covey's own trainer does the work. Arguments are further overrides.
+# guidance. Where VeOmni is not installed, covey's own trainer does the work. Arguments are further overrides.
 set -euo pipefail
 
 # VeRL-Omni's script reads data/ocr itself, though its guide prepares the rows in data/ocr/qwen_image.

@@ -104,9 +104,10 @@ def _picks_stock_option(argument: str) -> bool:
     if not found or found[1] not in _GROUP_OPTIONS:
         return False
     if found[2] != _GROUP_OPTIONS[found[1]]:
+        offer = " For VeOmni, then add +covey.system.trainer=veomni." if found[2] == "veomni" else ""
         raise UserError(
-            f"This command needs another training engine ({found[0]}), which covey does not have. With "
-            f"{found[1]}={_GROUP_OPTIONS[found[1]]}, and without that engine's keys, the model trains on covey's own."
+            f"This command needs another training engine ({found[0]}). With {found[1]}={_GROUP_OPTIONS[found[1]]}, and "
+            f"without that engine's keys, the model trains on covey's own.{offer}"
         )
     return True
 
