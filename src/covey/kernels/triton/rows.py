@@ -81,7 +81,8 @@ def _norm_kernel(
     total = tl.load(stream_ptr + cells, real, other=0.0)
     for part in tl.static_range(PARTS):  # unrolled, so that the loads do not wait for each other
         first = part * tl.num_programs(0) * WIDTH
-        total += tl.load(parts_ptr + first + cells, real & (part < num_parts), other=0.0).to(tl.float32)
+        is_given = tl.full([BLOCK], part, tl.int32) < num_parts  # a scalar would be no mask to Triton 3.9's interpreter
+        total += tl.load(parts_ptr + first + cells, real & is_given, other=0.0).to(tl.float32)
     tl.store(stream_ptr + cells, total, real)
     tl.store(output_ptr + cells, total * tl.rsqrt(tl.sum(total * total, 0) / WIDTH + epsilon) * weight, real)
 
