@@ -20,6 +20,7 @@ from covey.assemble.text.scoring import prepare_scoring
 from covey.data.rows import Dataset
 from covey.errors import RunError, UserError
 from covey.judge.classifier import Classifier
+from covey.judge.footprints import bytes_beside_sampler
 from covey.judge.model import Judge
 from covey.judge.server import JudgeServer
 from covey.ranks import Place
@@ -314,9 +315,9 @@ def test_the_sampler_s_cache_leaves_room_only_for_models_that_share_its_device(t
     weights = sum(weight.nbytes for path in paths for weight in load_file(Path(path, "model.safetensors")).values())
     cache = 16 * 512 * 2 * 2 * 2 * 8 * 4  # tokens, layers, keys and values, heads, their size, bytes
     batch = 20 * 32 * 16_384 * 4
-    assert judging.bytes_beside_sampler(recipe_with(*both), torch.float32) == weights + cache + batch + 2 * 2**30
+    assert bytes_beside_sampler(recipe_with(*both), torch.float32) == weights + cache + batch + 2 * 2**30
     for overrides in ([], [*both, "cluster.pools.judge=1"], [*both, "cluster.pools.sampler=1"]):
-        assert judging.bytes_beside_sampler(recipe_with(*overrides), torch.float32) == 0
+        assert bytes_beside_sampler(recipe_with(*overrides), torch.float32) == 0
 
 
 @pytest.mark.slow

@@ -1,11 +1,11 @@
-"""Loading a judge or a reward model, in this process or on each worker of its pool, and finding it room.
+"""Loading a judge or a reward model, in this process or on each worker of its pool.
 
 On a device that trains, it waits on the host and visits. CUDA graphs freeze the weights' addresses, and cannot be
 recorded beside another thread's work, so only a judge with a device of its own has them.
 """
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
@@ -18,9 +18,10 @@ from covey import devices
 from covey.errors import UserError
 from covey.judge.batcher import Batcher
 from covey.judge.classifier import Classifier, ignores_padding
+from covey.judge.footprints import FILL_TOKENS, cache_tokens, classifier_bytes, judge_bytes
 from covey.judge.model import Judge
 from covey.judge.protocol import Chat, RequestError
-from covey.judge.rater import TOKENS_ON_ACCELERATOR, Rater
+from covey.judge.rater import Rater
 from covey.judge.scorer import ClassifierScorer
 from covey.judge.server import JudgeServer
 from covey.protocols import Scorer
@@ -31,11 +32,10 @@ from covey.text.attention import use_our_attention
 from covey.text.engine.engine import Generator
 from covey.text.engine.paged import Capacity, PagedGenerator
 from covey.text.engine.plain import PlainGenerator
-from covey.text.footprints import layer_bytes_per_token
 from covey.text.models import CausalModel
 from covey.text.parity import PlainPath
 from covey.training import memory
-from covey.training.offload import park, visiting
+from covey.training.offload import park_on_host, visiting
 
 if TYPE_CHECKING:
     from covey.cluster.worker import Host
@@ -43,9 +43,6 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-HOST_SPARE_BYTES = 8 * memory.GIB  # for a step's samples, and the processes that compile and score
-CACHE_TOKENS_EACH = 512  # of judge.batch_size. A picture of 512 x 512 with its question takes about 300
-FILL_TOKENS = 8192
 _until_exit = ExitStack()
 
 
@@ -111,48 +108,6 @@ def judged_on(
         yield scorer
 
 
-def bytes_beside_sampler(recipe: Recipe, dtype: torch.dtype) -> int:
-    """What a text run's visitors take while its sampler runs. The sampler's cache must leave that much."""
-    if not recipe.serves_judge or recipe.cluster.pool_of("judge") != recipe.cluster.pool_of("sampler"):
-        return 0
-    rating = classifier_bytes(Classifier(recipe), dtype) if recipe.reward_model.path else 0
-    is_asked = recipe.judge.is_served and recipe.reward.function
-    return rating + (judge_bytes(recipe, Judge(recipe), dtype) if is_asked else 0)
-
-
-def judge_bytes(recipe: Recipe, judge: Judge, dtype: torch.dtype) -> int:
-    """Its weights, its cache, and its largest pass."""
-    skeleton, text = judge.skeleton(), judge.config.get_text_config()
-    num_heads = getattr(text, "num_attention_heads", 1)
-    head_dim = getattr(text, "head_dim", None) or text.hidden_size // num_heads
-    cached = 2 * text.num_hidden_layers * (getattr(text, "num_key_value_heads", None) or num_heads) * head_dim
-    num_elements = skeleton.num_parameters() + cached * _cache_tokens(recipe, judge)
-    filling = max(FILL_TOKENS, judge.max_length) * layer_bytes_per_token(skeleton, dtype)
-    return num_elements * dtype.itemsize + max(filling, memory.WORKSPACE_BYTES)
-
-
-def classifier_bytes(classifier: Classifier, dtype: torch.dtype) -> int:
-    """Its weights and a batch, whose widest activations are some twenty times the hidden size."""
-    skeleton = classifier.skeleton()
-    working = 20 * skeleton.get_input_embeddings().weight.shape[1] * TOKENS_ON_ACCELERATOR
-    return (skeleton.num_parameters() + working) * dtype.itemsize + memory.WORKSPACE_BYTES
-
-
-def park_on_host(models: Sequence[nn.Module], what: str, device: torch.device, num_copies: int = 1) -> None:
-    """Pinned memory cannot be paged out, as a mapped file can. So it is taken only where the host has room.
-
-    `num_copies` counts the workers on this host that are doing the same.
-    """
-    if not devices.is_accelerator(device):
-        return
-    needed = num_copies * sum(weight.nbytes for model in models for weight in model.parameters()) + HOST_SPARE_BYTES
-    if needed > devices.free_memory(torch.device("cpu")):
-        logger.warning(f"The host has too little free memory to pin the {what}, so it reaches the device more slowly.")
-        return
-    for model in models:
-        park(model, device)
-
-
 def _judge_on(recipe: Recipe, host: "Host") -> Batcher:
     # Another worker's pictures may come while this one is encoding its prompts.
     sampler = host.held.get("sampler") if recipe.is_diffusion else None
@@ -199,7 +154,7 @@ def _generator(recipe: Recipe, judge: Judge, model: CausalModel, plain: PlainPat
     if plain:
         model = models.with_attention(model, plain.attention)
         return PlainGenerator(model, judge.vocabulary.size, batch_size, plain.batching)
-    capacity = Capacity(judge.max_length, batch_size, _cache_tokens(recipe, judge))
+    capacity = Capacity(judge.max_length, batch_size, cache_tokens(recipe, judge))
     records = place.pool == "judge" and settings.graphs and devices.uses(devices.Feature.GRAPHS, place.device)
     if devices.is_accelerator(place.device):
         # Without graphs, a step costs the host as much as the device, so few are spent on replies that have ended.
@@ -211,11 +166,6 @@ def _generator(recipe: Recipe, judge: Judge, model: CausalModel, plain: PlainPat
     if records and (obstacle := generator.runner.try_graphs()):
         logger.warning(f"The judge decodes without graphs, because {obstacle}.")
     return generator
-
-
-def _cache_tokens(recipe: Recipe, judge: Judge) -> int:
-    """A larger cache changes only the speed: when it is full, replies take turns."""
-    return max(judge.max_length, recipe.judge.cache_tokens or CACHE_TOKENS_EACH * recipe.judge.batch_size)
 
 
 def _warm_up(batcher: Batcher) -> None:

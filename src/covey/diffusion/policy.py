@@ -20,15 +20,13 @@ from covey.ranks import Ranks
 from covey.stats import Metrics, Reduction, Stat, in_phase, merge, summed
 from covey.training.learner import BaseLearner
 from covey.training.optimizer import Optimizer
-from covey.types import Column, State, Weights
+from covey.types import State, Weights
 
 # Back-propagates one mini-batch, and returns its metrics. If memory runs out in it, it can be called again.
 Descent = Callable[[], Metrics]
 
 
 class Objective(ABC):
-    needs = frozenset([Column.MASK, Column.ADVANTAGE])
-
     @abstractmethod
     def descents(self, minibatches: Sequence[DiffusionGroups], step: int) -> Iterator[Descent]:
         """One for each mini-batch that has something to learn from. The optimiser steps after each."""
@@ -90,10 +88,6 @@ class Policy(BaseLearner):
         self.objective, self._schedule, self._files = objective, schedule, files
         self._passes, self._meter = passes, meter
         self._version = 0
-
-    @property
-    def needs(self) -> frozenset[Column]:
-        return self.objective.needs
 
     def annotate(self, groups: DiffusionGroups) -> list[DiffusionGroup]:
         return self.objective.annotate(groups)

@@ -30,8 +30,6 @@ class PolicyGradient(Objective):
         """`sampler_images` is the sampler's batch size for trained steps, unless it follows the trainer's."""
         self._settings, self._kl_coef, self._correction = recipe.diffusion, recipe.algorithm.kl_coef, recipe.correction
         self._replay, self._sampler_images = replay, sampler_images
-        if self._kl_coef:
-            self.needs |= {Column.REFERENCE_MEAN}
 
     def annotate(self, groups: DiffusionGroups) -> list[DiffusionGroup]:
         found = iter(self._replay.columns([group for group in groups if not _has_old(group)]))

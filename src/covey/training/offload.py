@@ -1,6 +1,7 @@
 """Tensors that live on the host, and visit the device when they are needed."""
 
 import itertools
+import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
@@ -10,6 +11,9 @@ from torch import Tensor, nn
 
 from covey import devices
 
+logger = logging.getLogger(__name__)
+
+HOST_SPARE_BYTES = 8 * 2**30  # for a step's samples, and the processes that compile and score
 ALIGNMENT = 512  # bytes; a copy that starts off a boundary is slower
 CHUNK_SIZE = 2**24  # elements of each row. Copying one takes far longer than queueing the work on it
 NUM_STAGES = 3  # one chunk arrives while another is worked on, and a third leaves
@@ -41,6 +45,21 @@ def park(model: nn.Module, device: torch.device, leave: Iterable[Tensor] = ()) -
     tensors = [tensor for tensor in _tensors(model) if tensor not in staying]
     for tensor, home in zip(tensors, host_copies(tensors, device), strict=True):
         tensor.data = home
+
+
+def park_on_host(models: Sequence[nn.Module], what: str, device: torch.device, num_copies: int = 1) -> None:
+    """Pinned memory cannot be paged out, as a mapped file can. So it is taken only where the host has room.
+
+    `num_copies` counts the workers on this host that are doing the same.
+    """
+    if not devices.is_accelerator(device):
+        return
+    needed = num_copies * sum(weight.nbytes for model in models for weight in model.parameters()) + HOST_SPARE_BYTES
+    if needed > devices.free_memory(torch.device("cpu")):
+        logger.warning(f"The host has too little free memory to pin the {what}, so it reaches the device more slowly.")
+        return
+    for model in models:
+        park(model, device)
 
 
 @contextmanager

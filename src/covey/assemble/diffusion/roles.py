@@ -15,7 +15,6 @@ from covey.assemble.diffusion.loading import frozen_copy, load, reference_change
 from covey.assemble.diffusion.preparation import Preparation
 from covey.assemble.diffusion.spec import Spec
 from covey.assemble.diffusion.trials import Example, attention_trial, make_example, meter_for
-from covey.assemble.judging import park_on_host
 from covey.diffusion.advantages import Advantages
 from covey.diffusion.attention import choose_attention
 from covey.diffusion.denoiser import Denoiser
@@ -35,6 +34,7 @@ from covey.diffusion.walk import schedule_of
 from covey.protocols import Annotator, Models, Roles
 from covey.ranks import Place
 from covey.training import memory
+from covey.training.offload import park_on_host
 from covey.training.optimizer import Optimizer
 from covey.training.weights import trained_parameters, twin
 from covey.types import Column

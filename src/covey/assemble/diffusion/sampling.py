@@ -8,7 +8,6 @@ from covey.assemble.diffusion.loading import add_adapter, every_sigma
 from covey.assemble.diffusion.roles import Drawing, encoder_of, models_of
 from covey.assemble.diffusion.spec import Spec, switches
 from covey.assemble.diffusion.trials import attention_trial, make_example
-from covey.assemble.judging import park_on_host
 from covey.assemble.trained import trained_weights
 from covey.diffusion.attention import choose_attention
 from covey.diffusion.denoiser import Denoiser
@@ -18,6 +17,7 @@ from covey.protocols import Models
 from covey.ranks import Place
 from covey.run.storage import Checkpoint
 from covey.training import memory
+from covey.training.offload import park_on_host
 from covey.training.weights import fingerprint, trained_parameters
 
 logger = logging.getLogger(__name__)

@@ -14,7 +14,6 @@ from covey.assemble.diffusion.loading import add_adapter, check_memory, every_si
 from covey.assemble.diffusion.roles import Drawing, Training, announce, encoder_of, files_of, models_of
 from covey.assemble.diffusion.spec import Spec, switches
 from covey.assemble.diffusion.trials import Example, attention_trial, make_example, meter_for
-from covey.assemble.judging import park_on_host
 from covey.diffusion.attention import choose_attention
 from covey.diffusion.denoiser import Denoiser
 from covey.diffusion.hollow import filled, hollow_out, streaming
@@ -25,6 +24,7 @@ from covey.protocols import Models
 from covey.ranks import Place
 from covey.training import memory, sharding
 from covey.training.layers import recompute_layers
+from covey.training.offload import park_on_host
 from covey.training.optimizer import Optimizer, kept_masters
 from covey.training.team import Team, local
 from covey.training.weights import fingerprint, trained_parameters, twin

@@ -5,10 +5,10 @@ import math
 from typing import Any
 
 from covey import devices
-from covey.assemble.judging import bytes_beside_sampler
 from covey.assemble.text.loading import Loaded
 from covey.assemble.text.spec import Spec
 from covey.devices import Feature
+from covey.judge.footprints import bytes_beside_sampler
 from covey.kernels.vocabulary import Vocabulary
 from covey.ranks import ALONE, Ranks
 from covey.text import fused, models

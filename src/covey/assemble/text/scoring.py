@@ -13,6 +13,7 @@ from covey.assemble import judging
 from covey.data.rows import Dataset
 from covey.errors import UserError
 from covey.judge.classifier import Classifier
+from covey.judge.footprints import classifier_bytes, judge_bytes
 from covey.judge.model import Judge
 from covey.judge.scorer import ClassifierScorer
 from covey.judge.server import JudgeServer
@@ -78,9 +79,9 @@ class Scoring:
     def _report_models(self) -> None:
         dtype, sizes = memory.possible_dtypes(self.recipe)[0], {}
         if self.reward_model:
-            sizes["reward model"] = judging.classifier_bytes(self.reward_model.classifier, dtype)
+            sizes["reward model"] = classifier_bytes(self.reward_model.classifier, dtype)
         if self.judge:
-            sizes["judge"] = judging.judge_bytes(self.recipe, self.judge.judge, dtype)
+            sizes["judge"] = judge_bytes(self.recipe, self.judge.judge, dtype)
         for what, size in sizes.items():
             logger.info(f"In {str(dtype)[6:]}, the {what} takes about {size / memory.GIB:.1f} GiB while it scores.")
         logger.info(f"The reward was not tried, because that needs the weights of the {' and the '.join(sizes)}.")

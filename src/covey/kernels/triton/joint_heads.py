@@ -46,9 +46,12 @@ def _place(num_text: tl.tensor, num_tokens: tl.tensor) -> tuple[tl.tensor, tl.te
 def _load_either(
     is_text: tl.tensor, text_ptr: tl.tensor, image_ptr: tl.tensor, cells: tl.tensor, real: tl.tensor
 ) -> tl.tensor:
-    """Two masked loads, since not every card can choose between pointers."""
-    text = tl.load(text_ptr + cells, real & is_text, other=0.0).to(tl.float32)
-    return text + tl.load(image_ptr + cells, real & ~is_text, other=0.0).to(tl.float32)
+    """A branch, since not every card can choose between pointers."""
+    if is_text:  # noqa: SIM108
+        states = tl.load(text_ptr + cells, real, other=0.0)
+    else:
+        states = tl.load(image_ptr + cells, real, other=0.0)
+    return states.to(tl.float32)
 
 
 @triton.jit
@@ -116,5 +119,7 @@ def _part_kernel(
     tl.store(grad_norm_ptr + row * DIM + columns, tl.sum(grad * unit, 0)[None, :], columns < DIM)
     grad *= weight
     grad = scale * (grad - unit * (tl.sum(grad * unit, 1)[:, None] / DIM))
-    tl.store(grad_text_ptr + own_cells, grad, real & is_text)
-    tl.store(grad_image_ptr + own_cells, grad, real & ~is_text)
+    if is_text:
+        tl.store(grad_text_ptr + own_cells, grad, real)
+    else:
+        tl.store(grad_image_ptr + own_cells, grad, real)
