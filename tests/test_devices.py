@@ -22,7 +22,7 @@ from covey import devices
 from covey.cluster import models as cluster_models
 from covey.cluster import placement
 from covey.cluster.workers import Worker, Workers, describe_seats
-from covey.devices import Feature, stack, tracing
+from covey.devices import Feature, host, stack, tracing
 from covey.devices.kinds import NPU
 from covey.devices.variables import ASCEND, CUDA, HIP, ROCR
 from covey.kernels import checks, sampling
@@ -234,6 +234,38 @@ def test_a_build_that_is_too_old_or_lacks_the_card_is_named(monkeypatch, toolkit
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: types.SimpleNamespace(gcnArchName=card))
     found = devices.unsupported(torch.device("cuda", 0))
     assert said in found if said else found is None
+
+
+@pytest.mark.parametrize(
+    ("membership", "files", "total", "free"),
+    [
+        ("0::/", {"memory.max": "900", "memory.stat": "anon 100\nfile 700\nshmem 50"}, 900, 750),
+        ("0::/", {"memory.max": "max"}, 5000, 4000),
+        (
+            "0::/job_7/task_0",
+            {"job_7/task_0/memory.max": "max", "job_7/memory.max": "600", "job_7/memory.stat": "anon 200\nshmem 0"},
+            600,
+            400,
+        ),
+        (
+            "5:cpu,cpuacct:/docker/a1\n4:memory:/docker/a1\n0::/",
+            {"memory/memory.limit_in_bytes": "800", "memory/memory.stat": "rss 1\ntotal_rss 300\ntotal_shmem 20"},
+            800,
+            480,
+        ),
+        ("0::/", {"memory.max": "900"}, 900, 890),
+    ],
+    ids=["container", "no limit", "Slurm job", "version 1", "no counters"],
+)
+def test_the_hosts_memory_is_that_of_the_container_or_job(monkeypatch, tmp_path, membership, files, total, free):
+    for name, text in (files | {"membership": membership}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text + "\n")
+    monkeypatch.setattr(host, "MEMBERSHIPS", tmp_path / "membership")
+    monkeypatch.setattr(host, "CONTROL_GROUPS", tmp_path)
+    monkeypatch.setattr("psutil.virtual_memory", lambda: types.SimpleNamespace(total=5000, available=4000))
+    monkeypatch.setattr("psutil.Process.memory_info", lambda _: types.SimpleNamespace(rss=10))
+    assert (devices.total_memory(CPU), devices.free_memory(CPU)) == (total, free)
 
 
 def test_amds_cards_have_their_own_peak_and_none_of_hoppers_features(rocm, monkeypatch):

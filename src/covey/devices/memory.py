@@ -3,14 +3,13 @@
 import gc
 import logging
 import mmap
-import sys
 import weakref
 from contextlib import suppress
-from pathlib import Path
 
 import psutil
 import torch
 
+from covey.devices import host
 from covey.devices.kinds import GPU, is_accelerator, kind_of, runtime
 from covey.devices.queues import current
 
@@ -21,14 +20,14 @@ _still_pinned: list[tuple[mmap.mmap, int, torch.device]] = []  # host buffers th
 
 def total_memory(device: torch.device) -> int:
     if not is_accelerator(device):
-        return psutil.virtual_memory().total
+        return host.total()
     return runtime(device).get_device_properties(device).total_memory
 
 
 def free_memory(device: torch.device) -> int:
     """Bytes that new tensors can take."""
     if not is_accelerator(device):
-        return min(psutil.virtual_memory().available, _container_headroom())
+        return host.available()
     own = runtime(device)
     free, total = own.mem_get_info(device)
     tells_limit = hasattr(own, "get_per_process_memory_fraction")  # torch_npu 2.9 does not
@@ -93,12 +92,3 @@ def _unpin(pages: mmap.mmap, address: int, device: torch.device) -> None:
         return
     torch.cuda.synchronize(device)
     torch.cuda.cudart().cudaHostUnregister(address)
-
-
-def _container_headroom() -> int:
-    """psutil sees the whole machine, but a container is killed at its own limit."""
-    try:
-        limit = int(Path("/sys/fs/cgroup/memory.max").read_text())
-    except (OSError, ValueError):  # no control group, or its limit is "max"
-        return sys.maxsize
-    return limit - psutil.Process().memory_info().rss
