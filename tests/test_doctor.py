@@ -245,6 +245,18 @@ def test_packages_and_extras_are_held_to_the_declared_versions(site):
     )
 
 
+def test_the_vllm_in_a_vendors_image_is_not_updated_at_the_cost_of_its_torch(site):
+    fields = ["Requires-Dist: peft>=0.21; extra == 'lora'", "Requires-Dist: vllm>=0.30; extra == 'vllm'"]
+    write_distribution(site, "covey", "0.1.0", *fields, "Provides-Extra: lora", "Provides-Extra: vllm")
+    write_distribution(site, "peft", "0.15.0")
+    write_distribution(site, "vllm", "0.20.2+rocm702")
+
+    found = installation.extras()
+    assert "covey needs vllm>=0.30, but 0.20.2+rocm702 is installed" in found.detail
+    assert found.fix.startswith("Only a run that names vllm uses it.")
+    assert found.fix.endswith("pip install '.[lora]'")
+
+
 def test_a_torchvision_for_another_torch_is_named(site, monkeypatch):
     monkeypatch.setattr(libraries.heap, "importing", torch.no_grad)  # which leaves the tests' collector alone
     assert libraries.torchvision().status is Status.SKIPPED

@@ -18,6 +18,7 @@ SHARED_MEMORY, ENOUGH_SHARED_MEMORY = Path("/dev/shm"), 2**30
 INSTALL_TORCH = "Install the build of torch that suits your device, as docs/install.md says."
 REMOVE_TORCHVISION = "covey does not need torchvision, so run: pip uninstall -y torchvision"
 _UNLISTED = ("bench", "dev", "gpu", "train", "vllm-omni")  # for developers, or only other names for the rest
+_ENGINES = ("veomni", "vllm")  # whose extras can make pip swap a vendor's torch for PyPI's
 _LAUNCHERS = {"verl": "verl", "verl_omni": "verl-omni"}  # each module, and the real distribution that has it
 _SHIM_MARK = b"+covey."  # in its version
 
@@ -53,8 +54,7 @@ def extras() -> Finding:
     detail = f"installed: {', '.join(whole) or 'none'}; absent: {', '.join(absent) or 'none'}"
     if outdated := [name for name in whole if not all(map(_is_met, added[name]))]:
         unmet = sorted({_shortfall(one) for name in outdated for one in added[name] if not _is_met(one)})
-        fix = f"In covey's checkout, run: pip install '.[{','.join(outdated)}]'"
-        return Finding(Status.WARNING, "; ".join([*unmet, detail]), fix, facts)
+        return Finding(Status.WARNING, "; ".join([*unmet, detail]), _how_to_update(outdated), facts)
     return Finding(Status.OK, detail, facts=facts)
 
 
@@ -105,6 +105,18 @@ def installed(distribution: str) -> str | None:
 
 def _not_installed() -> Finding:
     return Finding(Status.SKIPPED, "covey runs from a folder and is not installed, so its requirements are not known")
+
+
+def _how_to_update(outdated: list[str]) -> str:
+    fixes = []
+    if engines := [name for name in outdated if name in _ENGINES]:
+        fixes.append(
+            f"Only a run that names {' or '.join(engines)} uses it. For such a run, follow docs/reference/engines.md: "
+            "a plain pip install may replace your torch."
+        )
+    if others := [name for name in outdated if name not in _ENGINES]:
+        fixes.append(f"In covey's checkout, run: pip install '.[{','.join(others)}]'")
+    return " ".join(fixes)
 
 
 def _requirements(extra: str) -> list[Requirement] | None:
