@@ -32,19 +32,31 @@ def translated(*arguments, module="verl.trainer.main_ppo"):
     return translate(module, ["data.train_files=a", "actor_rollout_ref.model.path=b", *arguments])
 
 
+def translated_for_diffusion():
+    command = ["diffusion/model_engine=veomni_diffusion", "actor_rollout_ref.rollout.n=2"]
+    return translated(*command, module="verl_omni.trainer.main_diffusion")
+
+
 @without_veomni
 def test_without_it_the_error_gives_the_extra(recipe):
     with pytest.raises(covey.UserError, match=r"system.trainer=veomni needs .*pip install '\.\[veomni\]'"):
         covey.train(recipe, [VEOMNI])
 
 
-@pytest.mark.parametrize("version", ["0.1.12", "0.1.11"])
+@pytest.mark.parametrize("version", ["0.1.12", "0.1.13"])
 def test_an_untested_version_is_named(tmp_path, monkeypatch, caplog, version):
     pretend_installed(tmp_path, monkeypatch, version)
     monkeypatch.setattr(logging.getLogger("covey"), "propagate", True)
     support.check_installed()
     said = f"VeOmni {version} is installed, but covey has been tested only with 0.1.12"
     assert (said in caplog.text) == (version != "0.1.12")
+
+
+def test_the_version_in_verl_omnis_guide_is_too_old_and_its_command_runs_without_it(tmp_path, monkeypatch):
+    pretend_installed(tmp_path, monkeypatch, "0.1.11")
+    with pytest.raises(covey.UserError, match=r"needs VeOmni 0.1.12 or newer, and 0.1.11 is installed.*your torch"):
+        support.check_installed()
+    assert translated_for_diffusion().recipe.system.trainer == "covey"
 
 
 def test_it_takes_the_families_that_the_contract_covers_and_no_other(tmp_path, monkeypatch):
@@ -96,12 +108,11 @@ def test_verls_keys_that_would_not_be_obeyed_are_refused(arguments, message):
 
 @without_veomni
 def test_verl_omnis_key_chooses_it_where_it_is_installed(tmp_path, monkeypatch):
-    command = ["diffusion/model_engine=veomni_diffusion", "actor_rollout_ref.rollout.n=2"]
-    without = translated(*command, module="verl_omni.trainer.main_diffusion")
+    without = translated_for_diffusion()
     assert without.recipe.system.trainer == "covey"
     assert any("pip install '.[veomni]'" in notice for notice in without.notices)
     pretend_installed(tmp_path, monkeypatch)
-    assert translated(*command, module="verl_omni.trainer.main_diffusion").recipe.system.trainer == "veomni"
+    assert translated_for_diffusion().recipe.system.trainer == "veomni"
 
 
 @needs_veomni

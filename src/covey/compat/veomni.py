@@ -1,7 +1,6 @@
 """The keys by which verl and VeRL-Omni train on VeOmni."""
 
-from importlib.util import find_spec
-
+from covey.backends.veomni import support
 from covey.compat import placement
 from covey.compat.grammar import Command
 from covey.compat.keys import Ignored, KeyTables, Mapped, Refused, under
@@ -58,10 +57,7 @@ def read(reading: Reading) -> None:
 
 def read_for_diffusion(reading: Reading) -> None:
     """There VeOmni changes no result, so a machine without it can still run the command."""
-    if find_spec("veomni"):
+    if not (lack := support.missing()):
         reading.settings["system.trainer"] = "veomni"
     elif "system.trainer" not in reading.own:
-        reading.notices.append(
-            "covey's own trainer does the training, in place of VeOmni, which is not installed. For that, in covey's "
-            "checkout, run: pip install '.[veomni]'"
-        )
+        reading.notices.append(f"covey's own trainer does the training, in place of VeOmni. That needs {lack}")
