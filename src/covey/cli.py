@@ -46,7 +46,7 @@ def options(
     """Post-train language and diffusion models by reinforcement learning."""
 
 
-@app.command()
+@app.command(context_settings={"ignore_unknown_options": True})  # so that `--lr` is told how a setting is written
 def train(recipe: RecipeArgument, overrides: OverridesArgument = None) -> None:
     """Train a model, or resume training it."""
     resolved = load_recipe(recipe, overrides or ())

@@ -21,7 +21,8 @@ def load_function(reference: str, default_name: str = "") -> Callable[..., Any]:
     module = load_module(location)
     if not callable(getattr(module, name, None)):
         own = [key for key, value in vars(module).items() if getattr(value, "__module__", None) == module.__name__]
-        raise LookupError(f"{location} has no function {name!r}; it defines {', '.join(own) or 'none'}")
+        fix = f"; to use one, write {location}:{own[-1]}" if own and not colon else ""
+        raise LookupError(f"{location} has no function {name!r}; it defines {', '.join(own) or 'none'}{fix}")
     return getattr(module, name)
 
 
@@ -48,6 +49,8 @@ def describe_error(error: BaseException) -> str:
     """The error, and the line of the user's file that it came from."""
     ours = (f"{Path(__file__).parent}/", importlib.__file__, "<frozen", str(Path(asyncio.__file__).parent))
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(ours)]
+    if not frames and type(error) in (LookupError, TypeError, FileNotFoundError):  # covey's own words, not a crash
+        return str(error)[:500]
     in_same_file = [frame for frame in frames if frame.filename == frames[0].filename]
     where = f" (at {in_same_file[-1].filename}, line {in_same_file[-1].lineno})" if frames else ""
     return f"{type(error).__name__}: {str(error)[:500]}{where}"

@@ -62,9 +62,11 @@ class Failure:
     """A sample that could not be scored. It is never a reward of 0."""
 
     cause: str
+    given: str = field(default="", compare=False)  # the arguments with which to repeat it
 
     def describe(self, row: Row) -> str:
-        return f"The reward function failed on a response to {row.place}: {self.cause}."
+        given = f" The inputs were {self.given}." if self.given else ""
+        return f"The reward function failed on a response to {row.place}: {self.cause}.{given}"
 
 
 class Column(StrEnum):

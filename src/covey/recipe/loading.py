@@ -134,7 +134,10 @@ def _as_typed(key: str, node: yaml.Node) -> yaml.Node:
 def _parse_override(override: str) -> tuple[str, Any]:
     key, equals, text = override.partition("=")
     if not equals or not key:
-        raise UserError(f"Cannot read the override {override!r}. Write it as key=value, such as optimizer.lr=1e-6.")
+        raise UserError(
+            f"Cannot read the override {override!r}. Write it as key=value, such as optimizer.lr=1e-6, and in quotes "
+            "if it has a space, such as 'data.train_files=My Problems.csv'."
+        )
     is_text = key in _TEXTS or (key in _TEXTS_OR_LISTS and not text.startswith("["))
     if is_text and text not in ("null", ""):
         return key, text  # as typed: YAML would make a number of `007` and a mapping of a template
@@ -164,7 +167,7 @@ def _assign(tree: dict[str, Any], key: str, value: Any) -> None:
     *parents, name = key.split(".")
     check_depth(len(parents), f"{key:.80}")
     if ".".join(key.split(".")[:2]) not in _SETTINGS:
-        raise UserError(f"There is no setting {key}. {_suggest(key)}")
+        raise UserError(f"There is no setting {key}. {_suggest(key.lstrip('-'))}")
     for parent in parents:
         inner = tree.get(parent, {})
         if not isinstance(inner, Mapping):

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import reprlib
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, Generic
@@ -20,6 +21,9 @@ logger = logging.getLogger(__name__)
 FIRST_RETRY_SECONDS, LONGEST_RETRY_SECONDS = 0.25, 30
 GIVEN_IN_PYTHON = "<python>"  # how a recipe records a function that it cannot name
 SINGLE_TURN = {"num_turns": 2, "tool_rewards": [], "turn_scores": []}  # verl counts the prompt as a turn
+
+_BRIEF = reprlib.Repr()
+_BRIEF.maxstring, _BRIEF.maxlevel = 200, 2
 
 
 class FunctionScorer(Generic[T]):
@@ -57,6 +61,9 @@ class FunctionScorer(Generic[T]):
         self._pool.wait_until_ready()
         if self._has_judge:
             warn_unless_judge_is_asked([self._pool])
+
+    def takes(self, argument: str) -> bool:
+        return self._pool.takes(argument)
 
     async def score(self, group: Group[T], model_scores: Sequence[float] = ()) -> list[Score | Failure]:
         solutions, infos = list(map(self._solution, group.samples)), list(map(self._episode_info, group.samples))
@@ -101,10 +108,17 @@ async def _score_all(pool: Pool, calls: Sequence[dict[str, Any]], retries: int) 
         outcomes = dict(zip(left, await asyncio.wrap_future(pool.submit([calls[i] for i in left])), strict=True))
         tries = f", on the last of {attempt + 1} tries" if attempt else ""
         for index, outcome in outcomes.items():
-            problem = outcome.problem
-            results[index] = Failure(problem + tries) if problem else Score(outcome.score, outcome.outputs)
+            if outcome.problem:
+                results[index] = Failure(outcome.problem + tries, _given(calls[index]))
+            else:
+                results[index] = Score(outcome.score, outcome.outputs)
         left = [index for index, outcome in outcomes.items() if outcome.worth_retrying]
     return list(results.values())
+
+
+def _given(arguments: Mapping[str, Any]) -> str:
+    names = [name for name in ("solution_str", "ground_truth") if name in arguments]
+    return " and ".join(f"{name}={_BRIEF.repr(arguments[name])}" for name in names)
 
 
 def warn_unless_judge_is_asked(pools: Sequence[Pool]) -> None:

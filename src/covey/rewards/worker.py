@@ -135,7 +135,8 @@ def by_keyword(
         signature.bind(**dict.fromkeys(names), **options)
     except TypeError as error:
         raise TypeError(
-            f"{error}; it is called by keyword, with any of {', '.join([*offered, *if_named])} and reward.options"
+            f"{error}; it is called by keyword, so name each argument as one of {', '.join([*offered, *if_named])}, "
+            "or as a key of reward.options"
         ) from None
     return lambda arguments: function(**{name: arguments[name] for name in names}, **options)
 

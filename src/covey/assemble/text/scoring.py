@@ -38,10 +38,16 @@ class Scoring:
     function: FunctionScorer[TextSample] | None  # none if a reward model scores alone
     reward_model: ClassifierScorer | None
     judge: JudgeServer | None
+    lacks_answers: bool  # the user's own function has rows to score, and none has an answer
 
     def wait_until_ready(self) -> None:
         if self.function:
             self.function.wait_until_ready()
+            if self.lacks_answers and self.function.takes("ground_truth"):
+                logger.warning(
+                    "No row has an answer, so the reward function's ground_truth is always None. If a column has the "
+                    "answers, name it in data.answer_key."
+                )
 
     def report(self, row: Row) -> None:
         """What `covey check` shows."""
@@ -49,7 +55,8 @@ class Scoring:
             self._report_models()
             return
         assert self.function
-        trial = "I do not know." if row.ground_truth is None else f"#### {row.ground_truth}"
+        marker = "" if self.recipe.reward.function else "#### "  # GSM8K's rule needs it
+        trial = "I do not know." if row.ground_truth is None else f"{marker}{row.ground_truth}"
         result = asyncio.run(self.function.score_solution(row, trial))
         if isinstance(result, Failure):
             raise UserError(f"The reward function failed on the response {trial!r} to {row.place}: {result.cause}.")
@@ -107,7 +114,8 @@ def prepare_scoring(recipe: Recipe, dataset: Dataset, reward: Callable[..., Any]
             url = judge.url if judge else recipe.judge.url
             function = stack.enter_context(closing(_function_scorer(recipe, reward, url if is_own else None)))
         reward_model = stack.enter_context(closing(ClassifierScorer(classifier, function))) if classifier else None
-        yield Scoring(recipe, function, reward_model, judge)
+        lacks_answers = is_own and bool(rows) and all(row.ground_truth is None for row in rows)
+        yield Scoring(recipe, function, reward_model, judge, lacks_answers)
 
 
 def _function_scorer(recipe: Recipe, reward: Callable[..., Any] | None, url: str | None) -> FunctionScorer[TextSample]:

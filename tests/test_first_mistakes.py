@@ -1,0 +1,88 @@
+"""What someone who brings their own table and reward is told, when they get them nearly right."""
+
+import subprocess
+from pathlib import Path
+
+import pytest
+from typer.testing import CliRunner
+
+import covey
+from covey import cli, commands
+from covey.recipe import load_recipe
+
+EXACT = "def compute_score(solution_str, ground_truth): return float(solution_str == ground_truth)"
+NO_ANSWERS = "No row has an answer, so the reward function's ground_truth is always None."
+
+
+@pytest.fixture
+def own(recipe, tmp_path, monkeypatch):
+    """Gives the recipe, with this text as its reward."""
+    monkeypatch.chdir(tmp_path)
+    Path("mine.csv").write_text("Question;Correct Result\n" + "half of 5;2,5\n" * 4)
+
+    def with_reward(source, *overrides):
+        Path("mine.py").write_text(source)
+        return load_recipe(recipe, ["data.train_files=mine.csv", "reward.function=mine.py", *overrides])
+
+    return with_reward
+
+
+@pytest.mark.parametrize(
+    ("source", "problem"),
+    [
+        (
+            "def score(): ...",
+            "mine.py has no function 'compute_score'; it defines score; to use one, write mine.py:score",
+        ),
+        (
+            "def compute_score(response): ...",
+            "missing a required argument: 'response'; it is called by keyword, so name each argument as one of "
+            "data_source, solution_str, ground_truth, extra_info, or as a key of reward.options",
+        ),
+        ("len(1)", "TypeError: object of type 'int' has no len() (at mine.py, line 1)"),
+    ],
+)
+def test_a_reward_that_cannot_be_called_is_told_the_fix(own, source, problem):
+    with pytest.raises(covey.UserError) as raised:
+        commands.check(own(source))
+    assert str(raised.value) == f"Cannot use the reward function: {problem}."
+
+
+@pytest.mark.parametrize(
+    ("source", "warns"), [(EXACT, True), ("def compute_score(solution_str): return len(solution_str)", False)]
+)
+def test_an_answer_column_that_is_not_named_is_missed_aloud(own, capsys, source, warns):
+    commands.check(own(source))
+    assert (NO_ANSWERS in "".join(capsys.readouterr())) == warns
+
+
+def test_an_own_reward_is_tried_on_the_bare_answer(own, capsys):
+    commands.check(own(EXACT, "data.answer_key=Correct Result"))
+    output = "".join(capsys.readouterr())
+    assert "The response '2,5' would score 1." in output
+    assert NO_ANSWERS not in output
+
+
+def test_a_failure_shows_the_inputs_that_caused_it(own):
+    source = "def compute_score(ground_truth): return float(ground_truth)"
+    with pytest.raises(
+        covey.RunError, match=r"line 1\)\. The inputs were solution_str=.+ and ground_truth='2,5'\. Fix"
+    ):
+        commands.train(own(source, "data.answer_key=Correct Result", "reward.retries=0"))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "advice"),
+    [
+        (["--lr", "1e-5"], "Write it as key=value, such as optimizer.lr=1e-6"),
+        (["--lr=1e-5"], "Did you mean optimizer.lr?"),
+        (["data.prompt_key=Problem", "Text"], "in quotes if it has a space"),
+    ],
+)
+def test_a_setting_typed_another_way_is_told_how(arguments, advice):
+    assert advice in str(CliRunner().invoke(cli.app, ["train", "quickstart", *arguments]).exception)
+
+
+def test_the_quickstart_installs_no_extras():
+    command = ["make", "--dry-run", "--always-make", "quickstart"]
+    assert "--editable . --editable shim" in subprocess.check_output(command, cwd=Path(__file__).parents[1], text=True)
