@@ -1,17 +1,27 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
+RUNNABLE := .venv/.runnable
+REQUIREMENTS := pyproject.toml shim/pyproject.toml constraints.txt
 
 .PHONY: setup quickstart test test-slow test-oldest test-newest lint format docs pins
 
 setup: $(INSTALLED)
 
-$(INSTALLED): pyproject.toml shim/pyproject.toml constraints.txt
+$(INSTALLED): $(REQUIREMENTS)
+	@echo 'Installing covey, its extras and the test tools in .venv. This takes some minutes.'
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]' --editable shim
+	touch $@ $(RUNNABLE)
+
+# The extras and the test tools are most of a full install, and the quickstart uses none of them.
+$(RUNNABLE): $(REQUIREMENTS)
+	@echo 'Installing covey and torch in .venv. This takes a few minutes. `make setup` adds the extras.'
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable . --editable shim
 	touch $@
 
-quickstart: setup
+quickstart: $(RUNNABLE)
 	$(BIN)/covey train quickstart $(ARGS)
 
 # Tiny models gain nothing from threads, so each core runs tests of its own.
