@@ -14,6 +14,7 @@ import torch
 from torch.testing import assert_close
 
 import tiny_pipelines
+from covey.diffusion import hollow
 from covey.diffusion.denoiser import Denoiser
 from covey.diffusion.families import Text, family_of, qwen_attention, qwen_image
 from covey.diffusion.prompts import Prompt
@@ -350,6 +351,18 @@ def test_one_pass_over_both_texts_gives_the_stock_models_guidance_and_gradients(
     fused.set_attention_backend("_native_flash")  # which takes no mask
     assert not family.joins_texts(fused, latents)
     fused.set_attention_backend("native")
+
+
+def test_fused_attention_has_its_norms_while_the_weights_are_streamed(folders):
+    """That is how a sharded run tries an attention backend."""
+    (family, pipeline), settings = load(folders["qwen_image"], torch.float32), settings_for("qwen_image")
+    stock, fused = pipeline.transformer, copy.deepcopy(pipeline.transformer)
+    inputs = noise(family, settings), family.sigmas(settings)[:2], encode(family, pipeline, PROMPT, settings)
+    hollow.hollow_out(fused, torch.device("cpu"), torch.float32)
+    qwen_attention.fuse_attention(fused)
+    with hollow.streaming(fused, stock.state_dict()):
+        assert_close(family.velocity(fused, *inputs), family.velocity(stock, *inputs), rtol=1e-3, atol=1e-4)
+    assert all(weight.isnan().all() for weight in fused.parameters())
 
 
 def test_tables_free_the_modulation_weights_and_know_no_other_sigma(folders):

@@ -40,7 +40,10 @@ def filled(hollow: Transformer, values: Mapping[str, Tensor]) -> Transformer:
 
 @contextmanager
 def streaming(hollow: Transformer, values: Mapping[str, Tensor]) -> Iterator[None]:
-    """In here it can run, slowly. A layer's weights come to the device when it is called, and leave after."""
+    """In here it can run, slowly. A layer's weights come to the device when it is called, and leave after.
+
+    A norm's are there throughout, since a fused kernel reads them without calling their layer.
+    """
     value_of = {blank: values[name] for name, blank in hollow.named_parameters()}
     blanks = {layer: own for layer in hollow.modules() if (own := dict(layer.named_parameters(recurse=False)))}
 
@@ -54,7 +57,11 @@ def streaming(hollow: Transformer, values: Mapping[str, Tensor]) -> Iterator[Non
             setattr(layer, name, blank)
 
     with ExitStack() as hooks:
-        for layer in blanks:
+        for layer, own in blanks.items():
+            if all(blank.ndim == 1 for blank in own.values()):
+                hooks.callback(drop, layer)
+                fetch(layer, None)
+                continue
             hooks.enter_context(layer.register_forward_pre_hook(fetch))
             hooks.enter_context(layer.register_forward_hook(drop, always_call=True))
         yield
