@@ -65,6 +65,9 @@ FORMS = {
     "spare_columns.csv": "Question,Answer,,\n" + BODY.replace("NA", "NA,,"),
     "index.csv": ",Question,Answer\n0," + BODY.replace("7\n", "7\n1,").replace("0\n", "0\n2,").replace("5\n", "5\n3,"),
     "joined.csv": TABLE.replace("Ten", "\ufeffQuestion,Answer\nTen"),
+    "joined_in_lower_case.csv": TABLE.replace("Ten", "question,answer\nTen"),
+    "titled_as_a_column.csv": "Question\n" + SEMICOLONS,
+    "titled_as_wide.csv": "Made by,Ann\n" + TABLE,
     "tabs.tsv": SEMICOLONS.replace(";", "\t").replace('"\t\n', '";\n'),
     "packed.csv.gz": gzip.compress(TABLE.encode(), mtime=0),
     "lines.jsonl": "\n".join(map(json.dumps, RECORDS)),
@@ -90,6 +93,12 @@ def test_every_form_of_a_table_gives_the_same_prompts_and_answers(tmp_path, name
         ("a.csv", TABLE.encode("cp1252"), 'line 2 is not UTF-8 text; it may be Windows-1252.*"CSV UTF-8"'),
         ("a.csv", TABLE.encode("utf-16")[:-1], "starts as utf-16, but is damaged"),
         ("a.csv", "Frage;Antwort\na;b", "line 2 has no 'prompt'. Its columns are 'Frage', 'Antwort'. Set data.prompt_"),
+        (
+            "a.csv",
+            "Text,Kind\nWhy?,question\nHow?,question",
+            "line 2 has no 'prompt'. Its columns are 'Text', 'Kind'",
+        ),
+        ("a.csv", TABLE + "Answer,Question\n4,Why?", "line 8 repeats the header with its columns in another order"),
         ("a.csv", "prompt,answer,answer\na,b,c", "line 1: two columns are named 'answer'"),
         ("a.csv", "prompt,Answer,ANSWER\na,b,c", "has both 'Answer' and 'ANSWER'"),
         ("a.csv", "prompt\n\"[{'role': 'user'\"", "line 2: 'prompt' starts like JSON, but is not valid"),
@@ -119,6 +128,12 @@ def test_what_was_guessed_skipped_or_missing_is_said(tmp_path, caplog):
     ]
 
 
+def test_a_line_within_a_cell_is_no_header(tmp_path):
+    assert pairs(write(tmp_path / "a.csv", 'prompt\n"Solve this\nproblem, please"')) == [
+        ("Solve this\nproblem, please", None)
+    ]
+
+
 def test_a_role_that_looks_mistyped_is_pointed_out(tmp_path, caplog):
     lines = [json.dumps({"prompt": [{"role": role, "content": "a"}]}) for role in ("user", "developer", "User", "User")]
     path = write(tmp_path / "a.jsonl", "\n".join(lines))
@@ -140,6 +155,20 @@ def test_columns_are_chosen_by_name(tmp_path):
 def test_verls_columns_win_and_keep_their_types(tmp_path):
     record = {"question": "no", "prompt": "yes", "answer": "no", "reward_model": {"ground_truth": 4}}
     assert pairs(write(tmp_path / "a.json", json.dumps(record))) == [("yes", 4)]
+
+
+def test_an_answer_column_serves_the_rows_whose_reward_model_has_no_truth(tmp_path):
+    models = [{"ground_truth": "4"}, {"ground_truth": None}, None]
+    table = pyarrow.table({"prompt": ["a"] * 3, "answer": ["no", "5", "6"], "reward_model": models})
+    assert [row.ground_truth for row in read(write(tmp_path / "a.parquet", table))] == ["4", "5", "6"]
+    line = json.dumps({"prompt": "a", "answer": 7, "reward_model": {"style": "rule"}})
+    assert pairs(write(tmp_path / "a.jsonl", line)) == [("a", "7")]
+
+
+def test_an_answer_that_is_not_text_or_a_number_is_left_as_it_is(tmp_path):
+    answers = [["a", "b"], {"target": 1}, None]
+    lines = [json.dumps({"prompt": "a", "answer": answer, "Answer": "no"}) for answer in answers]
+    assert [row.ground_truth for row in read(write(tmp_path / "a.jsonl", "\n".join(lines)))] == answers
 
 
 @pytest.mark.parametrize("spell", [json.dumps, repr])

@@ -35,6 +35,7 @@ class _Layout(NamedTuple):
     respelt: dict[str, str]  # for each of verl's names that is there in another form, that form
     answer: str | None
     extra: dict[str, str]  # the same, for `data.extra_keys`
+    spare_answers: tuple[str, ...]  # for a row whose `reward_model` turns out to have no truth
 
 
 class Columns:
@@ -67,10 +68,19 @@ class Columns:
             arranged["extra_info"] = info | {name: record[given] for name, given in layout.extra.items()}
         if layout.answer and self._conversation_key:
             arranged[self.prompt_key] = _conversation(place, arranged[self.prompt_key], record, layout.answer)
-        elif layout.answer:
-            truth = _answer(record[layout.answer])
+        elif column := layout.answer or self._spare_answer(place, layout, arranged.get("reward_model")):
+            truth = _answer(record[column])
             arranged["reward_model"] = {"ground_truth": (truth.strip() or None) if isinstance(truth, str) else truth}
         return arranged
+
+    def _spare_answer(self, place: str, layout: _Layout, reward_model: Any) -> str | None:
+        if not (layout.spare_answers and isinstance(reward_model, dict | None)):
+            return None
+        if reward_model and truth_in(place, reward_model) is not None:
+            return None
+        column = _find(place, layout.spare_answers, TRUTH_NAMES)
+        self._say(logging.INFO, f"Where 'reward_model' has no ground_truth, the answer is the column {column!r}.")
+        return column
 
     def _lay_out(self, place: str, names: tuple[str, ...]) -> _Layout:
         settings = self._settings
@@ -90,7 +100,8 @@ class Columns:
                 f" Not read: {', '.join(map(repr, unread)):.300}." * bool(unread),
             )
         found[self.prompt_key] = prompt
-        return _Layout({name: given for name, given in found.items() if name != given}, answer, extra)
+        spare = () if answer or self._conversation_key else tuple(n for n in names if folded(n) in TRUTH_NAMES)
+        return _Layout({name: given for name, given in found.items() if name != given}, answer, extra, spare)
 
     def _find_conversation(self, place: str, names: tuple[str, ...]) -> tuple[str, str | None]:
         """Its one column, or else the prompt's and the response's."""

@@ -32,6 +32,14 @@ class _Header(NamedTuple):
     delimiter: str
     cells: list[str]
 
+    @property
+    def keys(self) -> tuple[str, ...]:
+        return tuple(folded(cell.strip().strip('"')) for cell in self.cells)
+
+    @property
+    def num_filled(self) -> int:
+        return sum(map(bool, self.keys))
+
 
 def read_csv(path: Path, known: Collection[str]) -> Iterator[tuple[str, dict[str, Any]]]:
     """The header is the first line with one of the `known` names, which are folded."""
@@ -43,10 +51,11 @@ def read_csv(path: Path, known: Collection[str]) -> Iterator[tuple[str, dict[str
     names = _names(path, header)
     keys = list(map(folded, names))
     is_padded = any(cell != cell.strip() for cell in header.cells)  # as in `prompt, answer`, and then so are the rows
+    lowered = [name.lower() for name in names]
     for place, cells in _rows(path, itertools.chain(top[header.line :], lines), header, is_padded):
         if is_padded:
             cells = [cell.strip() for cell in cells]
-        if not any(map(str.strip, cells)) or cells[: len(names)] == names:  # joined files repeat the header
+        if not any(map(str.strip, cells)) or (cells[0].lower() in lowered and _is_header(place, cells, lowered)):
             continue
         if len(cells) < len(names) or any(map(str.strip, cells[len(names) :])):
             raise UserError(
@@ -58,6 +67,14 @@ def read_csv(path: Path, known: Collection[str]) -> Iterator[tuple[str, dict[str
             place,
             {name: _value(place, key, cell) for name, key, cell in zip(names, keys, cells, strict=False) if key},
         )
+
+
+def _is_header(place: str, cells: list[str], lowered: list[str]) -> bool:
+    """Joined files repeat it."""
+    again = [cell.lower() for cell in cells[: len(lowered)]]
+    if again != lowered and sorted(again) == sorted(lowered):
+        raise UserError(f"{place} repeats the header with its columns in another order. Start a second file there.")
+    return again == lowered
 
 
 def _find_header(path: Path, top: list[str], known: Collection[str]) -> _Header | None:
@@ -72,12 +89,29 @@ def _find_header(path: Path, top: list[str], known: Collection[str]) -> _Header 
         ways = [_Header(number, each, next(csv.reader([line], delimiter=each))) for each in delimiters]
         return sorted(ways, key=lambda way: -len(way.cells))
 
-    for header in (way for number, line in filled for way in readings(number, line)):
-        if any(folded(cell.strip().strip('"')) in known for cell in header.cells):
-            if header.line > filled[0][0]:
-                logger.warning(f"{path}: line {header.line} is taken for the header, and what is above it is not read.")
-            return header
+    ways = (way for number, line in filled for way in readings(number, line))
+    candidates = [way for way in ways if any(key in known for key in way.keys)]
+    for header in candidates:
+        is_first = header.line == filled[0][0]
+        next_line = next((number for number, _ in filled if number > header.line), None)
+        if _is_title(header, candidates, next_line) or (not is_first and _is_row(header, candidates, known)):
+            continue
+        if not is_first:
+            logger.warning(f"{path}: line {header.line} is taken for the header, and what is above it is not read.")
+        return header
     return readings(*filled[0])[0] if filled else None
+
+
+def _is_title(line: _Header, candidates: list[_Header], next_line: int | None) -> bool:
+    """One such as `Question`, just over a wider header."""
+    return line.num_filled == 1 and any(other.line == next_line and other.num_filled > 1 for other in candidates)
+
+
+def _is_row(line: _Header, candidates: list[_Header], known: Collection[str]) -> bool:
+    """One whose `question` or `problem` is a label, which another row has in that column too."""
+    keys = line.keys
+    others = {other.keys for other in candidates if len(other.cells) == len(keys) and other.num_filled > 1} - {keys}
+    return all(any(other[column] == key for other in others) for column, key in enumerate(keys) if key in known)
 
 
 def _names(path: Path, header: _Header) -> list[str]:
