@@ -40,8 +40,8 @@ def first_found(steps, settings=None):
     return found
 
 
-def steady_but(change):
-    return [(step, STEADY | change(step)) for step in range(1, 41)]
+def steady_but(change, num_steps=40):
+    return [(step, STEADY | change(step)) for step in range(1, num_steps + 1)]
 
 
 def after_20(name, before, after):
@@ -55,6 +55,14 @@ def validated(step, name, value):
 FAULTS = {
     "tied": (lambda _: TIED, {}, "signal", 5, "For 5 steps, .* sampling.max_response_length"),
     "tied, with a critic": (lambda _: {REWARD: 0, "critic/score/max": 0}, {}, "signal", 5, "reward.function"),
+    "tied, under a kl penalty": (lambda _: {"reward/tied_groups": 1}, {}, "signal", 5, "For 5 steps"),
+    "solved from the start": (
+        lambda _: TIED | {REWARD: 1, "critic/score/min": 1, "reward/acc/mean": 1},
+        {},
+        "signal",
+        5,
+        "harder problems in data.train_files",
+    ),
     "tied pictures": (lambda _: TIED, IMAGES, "signal", 5, "denoising.noise_level"),
     "solved": (
         lambda step: TIED | {REWARD: 1, "critic/score/min": 1} if step > 20 else {},
@@ -85,6 +93,7 @@ FAULTS = {
     "kl of pictures": (after_20("actor/reference_kl", 0, 4), IMAGES, "kl", 23, "algorithm.kl_coef"),
     "infinite kl": (after_20("actor/kl_loss", 0, math.inf), {}, "kl", 21, "actor/kl_loss is not finite"),
     "gradient": (after_20("actor/grad_norm", 0.5, 30), {}, "actor gradient", 23, "0.5, .* 30.* optimizer.lr"),
+    "gradient, slowly": (lambda step: {"actor/grad_norm": 1.03**step}, {}, "actor gradient", 163, "1.16, .* 120"),
     "gradient of sft": (after_20("actor/grad_norm", 0.5, 30), SFT, "actor gradient", 23, "optimizer.max_grad_norm"),
     "critic's gradient": (after_20("critic/grad_norm", 2, 90), {}, "critic gradient", 23, "critic_optimizer.lr"),
     "skipped": (after_20("critic/skipped_updates", 0, 1), {}, "critic skip", 21, "critic_optimizer.lr"),
@@ -115,6 +124,8 @@ FAULTS = {
 }
 LOOK_ALIKES = {
     "ties under a teacher": (lambda _: TIED, {"distillation.teachers": {"big": {}}}),
+    "ties that gdpo's outputs break": (lambda _: {"reward/tied_groups": 1}, {"algorithm.advantage": "gdpo"}),
+    "ties that a step's own advantages break": (lambda _: {"reward/tied_groups": 1}, {"train.step_function": "a.py:b"}),
     "ties in sft": (lambda _: TIED | {"response_length/clip_ratio": 1}, SFT),
     "a fixed length": (lambda _: {"response_length/clip_ratio": 1}, {"sampling.ignore_eos": True}),
     "cuts after the answer": (lambda step: {"response_length/clip_ratio": 0.95, REWARD: step / 50}, {}),
@@ -133,7 +144,7 @@ LOOK_ALIKES = {
 
 @pytest.mark.parametrize(("change", "settings", "kind", "step", "said"), FAULTS.values(), ids=FAULTS)
 def test_a_fault_gives_its_diagnosis_and_no_other(change, settings, kind, step, said):
-    found = first_found(steady_but(change), settings)
+    found = first_found(steady_but(change, max(40, step)), settings)
     assert {kind: step for kind, (step, _) in found.items()} == {kind: step}
     assert re.search(said, found[kind][1])
     assert set(re.findall(r"\b[a-z_]+\.[a-z][a-z0-9_]+", found[kind][1])) <= set(SETTINGS)
@@ -142,6 +153,11 @@ def test_a_fault_gives_its_diagnosis_and_no_other(change, settings, kind, step, 
 @pytest.mark.parametrize(("change", "settings"), LOOK_ALIKES.values(), ids=LOOK_ALIKES)
 def test_what_only_looks_like_a_fault_gives_none(change, settings):
     assert first_found(steady_but(change), settings) == {}
+
+
+def test_the_first_gradients_from_a_reward_are_no_blow_up_of_those_from_the_kl_loss():
+    steps = steady_but(lambda step: TIED | {"actor/grad_norm": 1e-4} if step <= 20 else {})
+    assert list(first_found(steps)) == ["signal"]
 
 
 def test_a_run_that_validates_only_at_its_ends_can_be_seen_to_overfit():

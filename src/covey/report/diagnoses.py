@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 from covey.report.settings import Settings, uses_rewards
 
 REWARD, ENTROPY, SAMPLER_KL = "critic/score/mean", "actor/entropy", "rollout_corr/k3_kl"
-CUT_OFF, NO_ANSWER = "response_length/clip_ratio", "reward/no_answer/mean"
+CUT_OFF, NO_ANSWER, ACCURACY = "response_length/clip_ratio", "reward/no_answer/mean", "reward/acc/mean"
 STALENESS = "training/off_policy/trajectory_staleness"
 MAIN_RESULT = re.compile(r"val-core/.*/mean@\d+|val/loss")
 
@@ -125,6 +125,12 @@ class Watch:
         # The run folder stores every value that is not finite alike.
         self._values = values = {name: v if math.isfinite(v) else math.nan for name, v in values.items()}
         noted = {name: values[name] for name in _WATCHED if name in values}
+        if REWARD in values:
+            low, high = values.get("critic/score/min", math.nan), values.get("critic/score/max", math.nan)
+            self._lowest, self._highest = min(self._lowest, low), max(self._highest, high)
+            self._steps_without_signal = 0 if low != high and self._has_advantages() else self._steps_without_signal + 1
+            if self._steps_without_signal and not self._is_taught:
+                noted.pop("actor/grad_norm", None)  # it is a KL loss's alone, and any reward's would dwarf it
         if (gap := values.get(SAMPLER_KL, values.get(_LATENT_GAP))) is not None:
             noted["stale gap" if values.get(f"{STALENESS}_worst/max") else "gap"] = gap
         if results := [v for name, v in values.items() if name.startswith("val") and MAIN_RESULT.fullmatch(name)]:
@@ -134,18 +140,19 @@ class Watch:
         for name, value in noted.items():
             if math.isfinite(value):
                 self._series[name].add(value)
-        if REWARD in values:
-            low, high = values.get("critic/score/min", math.nan), values.get("critic/score/max", math.nan)
-            self._lowest, self._highest = min(self._lowest, low), max(self._highest, high)
-            # A critic's errors or a KL penalty make advantages even out of rewards that are all the same.
-            has_untied = values.get("reward/tied_groups") != 1
-            advantages = [values.get(f"critic/advantages/{end}", has_untied) for end in ("min", "max")]
-            has_signal = low != high and any(advantages)
-            self._steps_without_signal = 0 if has_signal else self._steps_without_signal + 1
         if math.isfinite(result := noted.get("validation", math.nan)):
             self._two_best = sorted([*self._two_best, result])[-2:]
             if result == self._two_best[-1]:
                 self._peak = _Peak(step, result, self._training.last(PATIENCE))
+
+    def _has_advantages(self) -> bool:
+        """That come from the rewards. A critic's errors or a KL penalty make some even where every group is tied."""
+        all_tied = self._values.get("reward/tied_groups") == 1
+        estimator = str(self._settings.get("algorithm.advantage"))
+        may_break_ties = estimator == "gdpo" or ":" in estimator or self._settings.get("train.step_function")
+        if all_tied and not may_break_ties:
+            return False
+        return any(self._values.get(f"critic/advantages/{end}", not all_tied) for end in ("min", "max"))
 
     @property
     def _sign(self) -> int:
@@ -188,7 +195,7 @@ class Watch:
     def _no_signal(self) -> Diagnosis | None:
         if self._is_taught or REWARD not in self._values or self._steps_without_signal < self._patience:
             return None
-        if self._share_of_best(PATIENCE) > 0.99:
+        if self._share_of_best(PATIENCE) > 0.99 or (self._is_text and self._values.get(ACCURACY) == 1):
             advice = "Every response gets the best reward, so stop here, or put harder problems in data.train_files."
         elif self._is_text:
             advice = (
@@ -275,6 +282,8 @@ class Watch:
         usual = median(earlier)
         # Adam does not mind a gradient's scale, so one that comes back to where it started is no fault.
         limit = max(10 * usual, 2 * median(series.first))
+        if 0 < 100 * max(series.first) < limit:  # a slow rise takes the recent median along
+            usual, limit = max(series.first), 100 * max(series.first)
         if not (norms := series.lasting(SURGE_STEPS, lambda norm: norm > limit)):
             return None
         section = _OPTIMIZERS[role]
