@@ -13,6 +13,8 @@ import psutil
 import pytest
 
 import tiny
+from covey.errors import RunError
+from covey.exits import exit_status
 from covey.run.console import Console
 
 COVEY = [sys.executable, "-m", "covey"]
@@ -42,6 +44,12 @@ def test_a_run_that_cannot_go_on_exits_1_without_a_traceback(recipe_file, tmp_pa
     result = covey("train", recipe_file, f"reward.function={tmp_path / 'reward.py'}")
     assert result.returncode == 1
     assert re.fullmatch("Error: The reward function failed on .*\n", result.stderr)
+
+
+def test_an_error_that_quotes_a_response_cannot_steer_the_terminal(capsys):
+    with pytest.raises(SystemExit), exit_status():
+        raise RunError("ValueError: no answer in \x1b[2J\r\x9b1m\nthis")
+    assert capsys.readouterr().err == "Error: ValueError: no answer in \\x1b[2J\\r\\x9b1m\nthis\n"
 
 
 def test_check_needs_no_weights_and_writes_nothing(recipe, recipe_file, tmp_path):

@@ -1,5 +1,7 @@
 """The failures that are told in a few lines, with no traceback."""
 
+import re
+
 
 class UserError(Exception):
     """A mistake in the settings, data, model or reward. The message names the cause and the fix."""
@@ -11,3 +13,8 @@ class RunError(Exception):
 
 class WorkerError(RunError):
     """A worker has died, stalled or raised, and all of them have been ended. New ones might get further."""
+
+
+def printable(text: str) -> str:
+    """Messages quote data and model output, which must not be able to steer the terminal."""
+    return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", lambda match: repr(match[0])[1:-1], text)

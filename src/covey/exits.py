@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from types import FrameType
 from typing import NoReturn
 
-from covey.errors import RunError, UserError
+from covey.errors import RunError, UserError, printable
 
 
 @contextmanager
@@ -17,7 +17,7 @@ def exit_status() -> Iterator[None]:
     try:
         yield
     except (UserError, RunError) as error:
-        print(f"Error: {error}", file=sys.stderr)
+        print(printable(f"Error: {error}"), file=sys.stderr)
         sys.exit(2 if isinstance(error, UserError) else 1)
     finally:
         for number, handler in handlers.items():

@@ -2,13 +2,14 @@
 
 import logging
 import os
-import re
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 
 import rich.console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn, TimeRemainingColumn
+
+from covey.errors import printable
 
 CORE = ("val-core/", "val/")  # how the names of validation's main results start
 _HEADLINES = {
@@ -81,10 +82,8 @@ class Console(logging.Handler):
                 self.print(record.getMessage())
 
     def print(self, text: str, style: str | None = None) -> None:
-        # Data and model output pass through here, and must not be able to steer the terminal.
-        text = re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", lambda match: repr(match[0])[1:-1], text)
         encoding = self._console.encoding
-        self._console.print(text.encode(encoding, "backslashreplace").decode(encoding), style=style)
+        self._console.print(printable(text).encode(encoding, "backslashreplace").decode(encoding), style=style)
 
     def show_step(self, step: int, values: Mapping[str, float]) -> None:
         if not self._console.is_terminal:
