@@ -11,7 +11,7 @@ core=(tests/test_{loop,trainer,engine,diffusion_updates}.py)
 
 case ${1:-} in
   # The interpreter of that torch's Triton, which runs the kernels without a GPU, fails with NumPy 2.4.
-  oldest) wanted="$(sed -nE 's/^ *"(torch|transformers)>=([0-9.]+).*/\1==\2/p' pyproject.toml) numpy<2.4" ;;
+  oldest) wanted="$(sed -nE 's/^ *"(torch|transformers)>=([0-9.]*[0-9]).*/\1==\2/p' pyproject.toml) numpy<2.4" ;;
   newest) wanted='torch transformers' ;;
   *) echo "Usage: $0 oldest|newest [PYTEST_OPTION ...]" >&2 && exit 2 ;;
 esac
