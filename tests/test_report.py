@@ -152,6 +152,13 @@ def test_odd_values_and_a_diagnosis_in_a_browser(tmp_path, browser):
         assert pages.plotted(page, "__proto__")[1] == [1] * 8
 
 
+@pytest.mark.parametrize(("num_steps", "verdict"), [(4, "Too early to tell. "), (5, "No diagnoses. ")])
+def test_a_run_is_called_healthy_only_once_a_fault_could_have_shown(tmp_path, browser, num_steps, verdict):
+    run = write_run(tmp_path / "run", {step: {"critic/score/mean": step / 10} for step in range(1, num_steps + 1)})
+    with pages.opened(browser, report([run])) as page:
+        assert pages.texts(page, "#diagnoses b") == [verdict]
+
+
 def test_runs_are_compared_without_torch_and_old_folders_are_read(tmp_path, browser):
     old = [shutil.copytree(STORED / name / "run", tmp_path / name / "run") for name in ("format-1", "format-2")]
     write_run(tmp_path / "long", {s: {"critic/score/mean": 9 * (s == 7777)} for s in range(1, 10_001)}, "seed: 5")

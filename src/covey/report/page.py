@@ -17,6 +17,7 @@ from typing import Any
 
 from covey.errors import UserError
 from covey.report import PAGE
+from covey.report.diagnoses import PATIENCE
 from covey.report.reader import RunReader
 from covey.version import __version__
 
@@ -61,7 +62,7 @@ def _html(runs: Sequence[Mapping[str, Any]]) -> str:
         _asset(f"{name}.js") for name in ("dom", "charts", "responses", "page")
     )
     style = _asset("uplot/uPlot.min.css") + _asset("page.css")
-    data = {"version": __version__, "writtenAt": time.time(), "runs": runs}
+    data = {"version": __version__, "writtenAt": time.time(), "patience": PATIENCE, "runs": runs}
     return Template(_asset("page.html")).substitute(
         script=script,
         script_hash=_hash(script),

@@ -1,6 +1,6 @@
 // The page, top to bottom. It shows one run, or several side by side.
 
-const { runs, version, writtenAt } = JSON.parse(document.getElementById("data").textContent);
+const { runs, version, writtenAt, patience } = JSON.parse(document.getElementById("data").textContent);
 const isComparison = runs.length > 1;
 const RELOAD_SECONDS = 30;
 
@@ -36,7 +36,7 @@ const CHARTS = [
 const COST_CHARTS = [
   { title: "Seconds a step", metrics: { "timing_s/step": "all", "timing_s/gen": "sampling", "timing_s/update_actor": "update" } },
   { title: "Peak memory, GiB", metrics: { "perf/max_memory_allocated_gb": "device", "perf/max_host_memory_gb": "host" } },
-  { title: "Throughput", metrics: { "perf/throughput": "a second and device" } },
+  { title: "Throughput", metrics: { "perf/throughput": "per second, per device" } },
 ];
 const PHASES = [
   ["sampling", ["gen"]],
@@ -138,7 +138,9 @@ function diagnosisCard(run, { title, evidence, advice, example, firstStep, lastS
 
 function diagnoses() {
   const cards = runs.flatMap((run) => run.diagnoses.map((diagnosis) => diagnosisCard(run, diagnosis)));
-  const healthy = el("p.healthy", el("b", "No diagnoses. "), "None of the signs of a wasted run has shown.");
+  const healthy = runs.some((run) => run.step < patience)
+    ? el("p.card", el("b", "Too early to tell. "), `Most signs of a wasted run take ${patience} steps to show.`)
+    : el("p.healthy", el("b", "No diagnoses. "), "None of the signs of a wasted run has shown.");
   return Object.assign(el("section.stack", cards.length ? cards : healthy), { id: "diagnoses" });
 }
 
