@@ -219,6 +219,13 @@ def test_a_mistake_is_named(run, command, arguments, message):
         command("eval", *(argument.format(run=run) for argument in arguments))
 
 
+def test_a_model_with_no_recipe_is_pointed_to_one(recipe, command, capsys, tmp_path):
+    (tmp_path / "mine.csv").write_text("Task,Result\nhalf of 4,2\n")
+    with pytest.raises(covey.UserError, match="has no 'prompt'"):
+        command("eval", recipe["model"]["path"], "--data", tmp_path / "mine.csv")
+    assert "To score it as a run did, add --recipe." in capsys.readouterr().out
+
+
 def test_a_run_with_no_weights_and_one_of_verls_are_refused(run, command, tmp_path):
     shutil.copy(run / "recipe.yaml", tmp_path)
     with pytest.raises(covey.UserError, match="has no checkpoint and no saved model"):

@@ -32,6 +32,11 @@ def evaluate(request: Request, pass_score: float | None = None, out: Path | None
     check_output(out, recipe, subject.run)
     facts, console = _facts(subject, recipe), Console()
     with redirect_stdout(sys.stderr) if as_json else nullcontext(), console.attached():
+        if not subject.recipe:
+            logger.info(
+                "This model has no recipe, so the columns, reward and lengths are the defaults unless set here. To "
+                "score it as a run did, add --recipe."
+            )
         if idle := [key for key in request.keys if key.partition(".")[0] in ONLY_FOR_TRAINING]:
             logger.warning(f"Nothing is trained, so there is no use for {', '.join(idle)}.")
         with assemble.prepare(recipe) as preparation:
