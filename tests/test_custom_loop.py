@@ -1,5 +1,6 @@
 """A user's own step."""
 
+import itertools
 import runpy
 import statistics
 import subprocess
@@ -159,12 +160,15 @@ def test_the_example_learns_from_sparse_rewards_with_lag(recipe):
 
 
 def test_the_example_trains_a_diffusion_model(tmp_path):
-    def parity(solution_image):
-        return int(solution_image.sum()) % 2
+    calls = itertools.count()
+
+    def every_other_round(solution_image):  # not by its pixels, which differ with the processor's rounding
+        return next(calls) // 8 % 2
 
     recipe = tiny_pipelines.make_recipe(tmp_path)
-    step = tiny.read_metrics(covey.train(recipe, ["algorithm.kl_coef=0.1"], reward=parity, step=adaptive_sampling))[2]
-    assert step["adaptive/samples_per_prompt"] > 4
+    run = covey.train(recipe, ["algorithm.kl_coef=0.1"], reward=every_other_round, step=adaptive_sampling)
+    step = tiny.read_metrics(run)[2]
+    assert step["adaptive/samples_per_prompt"] == 8
     assert (step["perf/total_num_images"], step["rollout_corr/logprob_abs_diff_max"]) == (8, pytest.approx(0, abs=1e-4))
     assert step["actor/grad_norm"] > 0
 
