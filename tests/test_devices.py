@@ -275,6 +275,18 @@ def test_amds_cards_have_their_own_peak_and_none_of_hoppers_features(rocm, monke
     assert not devices.is_hopper_class.__wrapped__(torch.device("cuda", 0))
 
 
+@pytest.mark.parametrize("wait", [0.0, 0.008])
+def test_a_busy_machine_still_finds_its_peak(monkeypatch, wait):
+    now = [0.0]
+
+    def multiply(matrix, _):
+        now[0] += wait + 2 * len(matrix) ** 3 / 1e11
+
+    monkeypatch.setattr(torch, "mm", multiply)
+    monkeypatch.setattr(devices.arithmetic, "time", types.SimpleNamespace(perf_counter=lambda: now[0]))
+    assert 0.7e11 < devices.peak_flops.__wrapped__(torch.device("cpu")) < 1.01e11
+
+
 def test_v2_tritons_kernels_pass_their_trial(triton_device):
     assert trials.run(triton_device, [Feature.TRITON]) == {}
 

@@ -87,8 +87,10 @@ def peak_flops(device: torch.device, dtype: torch.dtype = torch.bfloat16) -> flo
     for size in (128, 256, 512, 1024, 2048, 4096):
         matrix = torch.ones(size, size, dtype=dtype, device=device)
         least = min(seconds(matrix) for _ in range(3))
-        best = max(best, 2 * size**3 / least)
-        if least > 0.003:  # the next would take eight times as long
+        rate = 2 * size**3 / least
+        # On a busy machine a small product's time is all waiting, and the rate still leaps from one size to the next.
+        settled, best = rate < 3 * best, max(best, rate)
+        if settled and least > 0.003:  # the next would take eight times as long
             break
     return best
 
