@@ -1,5 +1,6 @@
 """What someone who brings their own table and reward is told, when they get them nearly right."""
 
+import re
 import subprocess
 from pathlib import Path
 
@@ -9,6 +10,8 @@ from typer.testing import CliRunner
 import covey
 from covey import cli, commands
 from covey.recipe import load_recipe
+from covey.recipe.loading import every_setting
+from covey.recipe.suggestions import FAMILIAR
 
 EXACT = "def compute_score(solution_str, ground_truth): return float(solution_str == ground_truth)"
 NO_ANSWERS = "No row has an answer, so the reward function's ground_truth is always None."
@@ -60,7 +63,30 @@ def test_an_own_reward_is_tried_on_the_bare_answer(own, capsys):
     commands.check(own(EXACT, "data.answer_key=Correct Result"))
     output = "".join(capsys.readouterr())
     assert "The response '2,5' would score 1." in output
-    assert NO_ANSWERS not in output
+    assert "Warning" not in output
+
+
+def test_a_reward_that_rejects_the_rows_own_answer_gets_a_warning(own, capsys):
+    commands.check(own("def compute_score(ground_truth): return ground_truth == 2.5", "data.answer_key=Correct Result"))
+    assert re.search(r"Warning: That is the row's own answer\..* is the str '2,5'\.", capsys.readouterr().out)
+
+
+def test_a_relative_path_says_where_it_was_looked_for(own):
+    with pytest.raises(covey.UserError, match=re.escape(f"read from the current folder, {Path.cwd()}.")):
+        commands.check(own(EXACT, "data.val_files=held out.csv"))
+
+
+def test_every_unknown_setting_is_named_with_what_was_meant():
+    keys = ["optimizer.learning_rate", "critic_optimizer.learning_rate", "train.step", "checkpoint.zzz"]
+    with pytest.raises(covey.UserError) as raised:
+        load_recipe("quickstart", [f"{key}=1" for key in keys])
+    assert [line.partition(". ")[2] for line in str(raised.value).splitlines()] == [
+        "Did you mean optimizer.lr?",
+        "Did you mean critic_optimizer.lr?",
+        "Did you mean train.steps?",
+        "checkpoint has every, keep, best, export, resume, grace_seconds.",
+    ]
+    assert set(FAMILIAR.values()) <= dict(every_setting()).keys()
 
 
 def test_a_failure_shows_the_inputs_that_caused_it(own):
@@ -79,8 +105,9 @@ def test_a_failure_shows_the_inputs_that_caused_it(own):
         (["data.prompt_key=Problem", "Text"], "in quotes if it has a space"),
     ],
 )
-def test_a_setting_typed_another_way_is_told_how(arguments, advice):
-    assert advice in str(CliRunner().invoke(cli.app, ["train", "quickstart", *arguments]).exception)
+@pytest.mark.parametrize("command", ["train", "check", "eval"])
+def test_a_setting_typed_another_way_is_told_how(command, arguments, advice):
+    assert advice in str(CliRunner().invoke(cli.app, [command, "quickstart", *arguments]).exception)
 
 
 def test_the_quickstart_installs_no_extras():

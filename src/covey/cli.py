@@ -32,6 +32,8 @@ OutOption = Annotated[
 ]
 Dtype = Literal["float32", "bfloat16", "float16"]
 
+_TAKES_SETTINGS = {"ignore_unknown_options": True}  # so that `--lr` is told how a setting is written
+
 
 def _show_version(asked: bool) -> None:
     if asked:
@@ -46,7 +48,7 @@ def options(
     """Post-train language and diffusion models by reinforcement learning."""
 
 
-@app.command(context_settings={"ignore_unknown_options": True})  # so that `--lr` is told how a setting is written
+@app.command(context_settings=_TAKES_SETTINGS)
 def train(recipe: RecipeArgument, overrides: OverridesArgument = None) -> None:
     """Train a model, or resume training it."""
     resolved = load_recipe(recipe, overrides or ())
@@ -55,7 +57,7 @@ def train(recipe: RecipeArgument, overrides: OverridesArgument = None) -> None:
     commands.train(resolved)
 
 
-@app.command()
+@app.command(context_settings=_TAKES_SETTINGS)
 def check(
     recipe: RecipeArgument,
     overrides: OverridesArgument = None,
@@ -79,7 +81,7 @@ def check(
     preview(resolved, groups or 8, out and out.expanduser())
 
 
-@app.command("eval")
+@app.command("eval", context_settings=_TAKES_SETTINGS)
 def evaluate(
     model: Annotated[
         str,

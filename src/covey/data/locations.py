@@ -26,6 +26,8 @@ def find_files(name: str, setting: str) -> list[Path]:
     if matches := sorted(glob.glob(str(path), recursive=True)):  # noqa: PTH207 (pathlib's takes no absolute pattern)
         return list(map(Path, matches))
     hint = next((f" `covey data {known}` prepares it." for known in _PREPARED if known in name.lower()), "")
+    if not path.is_absolute():
+        hint += f" Paths are read from the current folder, {Path.cwd()}."
     if re.fullmatch(r"[\w.-]+/[\w-]+", name):
         hint += f" If it is on the Hugging Face Hub, write hf://datasets/{name}."
     raise UserError(f"data.{setting} names {path}, which does not exist.{hint}")

@@ -1,6 +1,5 @@
 """A YAML file, a bundled name or a dictionary, with `key=value` overrides -> a checked recipe."""
 
-import difflib
 import json
 import os
 import re
@@ -18,6 +17,7 @@ from covey.errors import UserError
 from covey.recipe.bounds import check_depth, check_yaml, read_yaml
 from covey.recipe.section import Section
 from covey.recipe.settings import Recipe
+from covey.recipe.suggestions import suggest
 
 _BUNDLED = files("covey.recipe") / "bundled"
 
@@ -41,6 +41,7 @@ _TEXTS_OR_LISTS = {
     key for key, field in _SETTINGS.items() if field.annotation in (list[str], str | list[str], str | list[str] | None)
 }
 _TAG = "tag:yaml.org,2002:"
+_MOST_NAMED = 10  # a file with more unknown keys is no recipe
 
 
 def load_recipe(source: str | os.PathLike[str] | Mapping[str, Any], overrides: Sequence[str] = ()) -> Recipe:
@@ -48,11 +49,15 @@ def load_recipe(source: str | os.PathLike[str] | Mapping[str, Any], overrides: S
     if not isinstance(source, Mapping):
         tree["run"]["name"] = Path(source).stem
         source = _read(os.fspath(source))
+    unknown: list[str] = []
     for key, value in source.items():
         if key != "versions":  # a run folder's recipe.yaml records them
-            _assign(tree, str(key), value)
+            _assign(tree, str(key), value, unknown)
     for override in [overrides] if isinstance(overrides, str) else overrides:
-        _assign(tree, *_parse_override(override))
+        _assign(tree, *_parse_override(override), unknown)
+    if unknown:
+        lines = [f"There is no setting {key}. {suggest(key.lstrip('-'), _SETTINGS)}" for key in unknown[:_MOST_NAMED]]
+        raise UserError("\n".join(lines))
     if tree.get("seed") is None:
         tree.pop("seed", None)
     try:
@@ -133,6 +138,11 @@ def _as_typed(key: str, node: yaml.Node) -> yaml.Node:
 
 def _parse_override(override: str) -> tuple[str, Any]:
     key, equals, text = override.partition("=")
+    if not equals and key.startswith("-"):
+        raise UserError(
+            f"There is no option {key}; --help lists them. Is it a setting? Write it as key=value, such as "
+            "optimizer.lr=1e-6."
+        )
     if not equals or not key:
         raise UserError(
             f"Cannot read the override {override!r}. Write it as key=value, such as optimizer.lr=1e-6, and in quotes "
@@ -156,10 +166,11 @@ def _parse_override(override: str) -> tuple[str, Any]:
         ) from None
 
 
-def _assign(tree: dict[str, Any], key: str, value: Any) -> None:
+def _assign(tree: dict[str, Any], key: str, value: Any, unknown: list[str]) -> None:
+    """A key that is no setting joins `unknown`, so that one error can name them all."""
     if key in _SECTIONS and (value is None or isinstance(value, Mapping)):
         for name, inner in (value or {}).items():
-            _assign(tree, f"{key}.{name}", inner)
+            _assign(tree, f"{key}.{name}", inner, unknown)
         return
     if key in _SECTIONS:
         example = next(setting for setting in _SETTINGS if setting.startswith(f"{key}."))
@@ -167,7 +178,8 @@ def _assign(tree: dict[str, Any], key: str, value: Any) -> None:
     *parents, name = key.split(".")
     check_depth(len(parents), f"{key:.80}")
     if ".".join(key.split(".")[:2]) not in _SETTINGS:
-        raise UserError(f"There is no setting {key}. {_suggest(key.lstrip('-'))}")
+        unknown.append(key)
+        return
     for parent in parents:
         inner = tree.get(parent, {})
         if not isinstance(inner, Mapping):
@@ -181,14 +193,6 @@ def _paths_as_text(value: Any) -> Any:
     if isinstance(value, list):
         return [_paths_as_text(item) for item in value]
     return os.fspath(value) if isinstance(value, os.PathLike) else value
-
-
-def _suggest(key: str) -> str:
-    same_name = [setting for setting in _SETTINGS if setting.rpartition(".")[2] == key.rpartition(".")[2]]
-    # The critic repeats many of the policy's names, and is rarely the one meant unless it is named.
-    same_name = [setting for setting in same_name if ("critic" in setting) == ("critic" in key)] or same_name
-    nearest = same_name or difflib.get_close_matches(key, _SETTINGS, n=1, cutoff=0.6)
-    return f"Did you mean {' or '.join(nearest)}?" if nearest else "docs/settings.md lists them all."
 
 
 def _explain(error: ErrorDetails) -> str:

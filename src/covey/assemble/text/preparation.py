@@ -83,8 +83,8 @@ class Preparation(Spec):
         )
         if any(most := max(work.placements(), key=work.offloaded_bytes)):
             logger.info(
-                f"  With {most.describe()} on the host: {work.least_device_bytes(most) / memory.GIB:.1f} GiB on "
-                f"the GPU, and {work.host_bytes(most) / memory.GIB:.1f} GiB on the host."
+                f"  With a GPU, and {most.describe()} on the host: {work.least_device_bytes(most) / memory.GIB:.1f} "
+                f"GiB on the GPU, and {work.host_bytes(most) / memory.GIB:.1f} GiB on the host."
             )
 
     def _report_pools(self, dtype: torch.dtype) -> None:
