@@ -5,6 +5,7 @@ import json
 import multiprocessing
 import os
 import random
+import re
 import shutil
 import signal
 import threading
@@ -17,6 +18,7 @@ import torch
 import covey
 import tiny
 from covey.exits import exit_status
+from covey.export import export
 from covey.run import storage
 from covey.run.journal import Journal
 from covey.text.passes import MicroBatched
@@ -241,9 +243,37 @@ def test_going_back_or_starting_afresh_moves_later_work_aside(recipe, saved):
     assert list(tiny.read_metrics(saved)) == [1]
 
 
-def test_a_finished_run_is_not_trained_again(recipe, saved):
+def test_a_finished_run_is_not_trained_again(recipe, saved, capsys):
     expected = outcome(saved)
     assert outcome(covey.train(saved / "recipe.yaml")) == expected
+    assert "There is nothing left to train." in capsys.readouterr().out
+
+
+def test_a_resume_keeps_a_validation_that_it_would_change(recipe, capsys):
+    recipe["data"]["val_files"] = recipe["data"]["train_files"]
+
+    def score(value):
+        run = covey.train(recipe, ["checkpoint.every=1"], reward=lambda solution_str: value)
+        return run, sorted(path.name for path in run.glob("earlier-*"))
+
+    def results(folder):
+        core = [value for name, value in tiny.read_metrics(folder)[2].items() if name.startswith("val-core/")]
+        return {*core, *(line["score"] for line in tiny.read_lines(folder / "validation" / "2.jsonl"))}
+
+    assert score(1.0)[1] == score(1.0)[1] == []
+    run, aside = score(0.0)
+    assert aside == ["earlier-1"]
+    assert (results(run / "earlier-1"), results(run)) == ({1.0}, {0.0})
+    assert f"was 1.000. That result is in {run / 'earlier-1'}." in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(("umask", "mode"), [(0o022, 0o644), (0o077, 0o600)])
+def test_weights_are_as_readable_as_the_umask_says(recipe, tmp_path, request, umask, mode):
+    before = os.umask(umask)
+    request.addfinalizer(lambda: os.umask(before))
+    run = covey.train(recipe, ["checkpoint.every=2", "checkpoint.export=true"])
+    export(run, run / "exported")
+    assert {path.stat().st_mode & 0o777 for path in run.rglob("*.safetensors")} == {mode}
 
 
 def test_validating_an_old_checkpoint_leaves_its_run_alone(recipe, tmp_path, monkeypatch):
@@ -428,7 +458,9 @@ def test_c5_when_the_grace_period_ends_first_the_older_checkpoint_stands(recipe,
     assert outcome(covey.train(recipe, overrides)) == outcome(train(recipe, tmp_path / "unbroken", *overrides))
 
 
-def test_ctrl_c_in_python_finishes_the_update_and_raises_keyboard_interrupt(recipe, tmp_path, monkeypatch, request):
+def test_ctrl_c_in_python_finishes_the_update_and_raises_keyboard_interrupt(
+    recipe, tmp_path, monkeypatch, request, capsys
+):
     update, handler = Policy.update, signal.default_int_handler
     inherited = signal.signal(signal.SIGINT, handler)  # a background job starts with Ctrl-C ignored
     request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
@@ -437,6 +469,7 @@ def test_ctrl_c_in_python_finishes_the_update_and_raises_keyboard_interrupt(reci
         covey.train(recipe)
     assert saved_steps(tmp_path / "run") == ["1"]
     assert signal.getsignal(signal.SIGINT) is handler
+    assert re.search(r"SIGINT came\..*Saved ", capsys.readouterr().out, re.DOTALL)
 
 
 @pytest.mark.slow

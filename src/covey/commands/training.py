@@ -128,7 +128,7 @@ def _run(job: _Job, start: Checkpoint | None) -> None:
         on_device = not recipe.cluster.has_workers and devices.is_accelerator(devices.choose(recipe.system.device))
         profiler = Profiler(folder.path / PROFILES, recipe.run.profile_step, steps, on_device)
         try:
-            with console.bar("steps", len(steps)) as on_step:
+            with console.bar("steps", checkpoints.step + len(steps), checkpoints.step) as on_step:
                 journal = Journal(recipe, folder, console, trackers, history, on_step)
                 loop.train(Run(plan, roles, supply, journal, checkpoints), job.step, profiler)
         except BaseException as error:

@@ -12,6 +12,7 @@ from covey import extras
 from covey.errors import UserError
 from covey.export.text import AdapterForm, export_text
 from covey.export.verl_shards import has_shards
+from covey.paths import obey_umask
 from covey.run.shelf import Shelf
 from covey.run.storage import ADAPTER, DESCRIPTION, MANIFEST, Checkpoint
 
@@ -58,6 +59,7 @@ def _new_folder(out: Path, may_join: bool) -> Iterator[Path]:
         shutil.rmtree(partial, ignore_errors=True)
         partial.mkdir(parents=True)
         yield partial
+        obey_umask(partial)
         if not may_join:
             partial.rename(out.resolve())
             return

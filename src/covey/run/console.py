@@ -97,12 +97,12 @@ class Console(logging.Handler):
             self.print("  ".join([f"step {step}", "validation", *parts]), style="bold")
 
     @contextmanager
-    def bar(self, label: str, total: int) -> Iterator[Callable[[], None]]:
+    def bar(self, label: str, total: int, done: int = 0) -> Iterator[Callable[[], None]]:
         """Yields the function that advances it, which any thread may call. Bars nest."""
         if not self._console.is_terminal:
             yield lambda: None
             return
-        task = self._progress.add_task(label, total=total)
+        task = self._progress.add_task(label, total=total, completed=done)
         self._progress.start()
         try:
             yield lambda: self._progress.advance(task)

@@ -18,6 +18,7 @@ import pydantic_core
 from safetensors import SafetensorError
 
 from covey.errors import RunError, UserError
+from covey.paths import obey_umask
 from covey.recipe import Recipe
 from covey.recipe.loading import to_yaml
 from covey.report import ADVANTAGES, MAX_LINES, PAGE
@@ -94,7 +95,7 @@ class RunFolder:
             else:
                 history = {}
                 if (results := _results(self.path)) or (self.path / PAGE).exists():
-                    self._set_aside([LATEST, BEST, *results, "trackers", PROFILES, PAGE, ADVANTAGES])
+                    self._leave_behind([LATEST, BEST, *results, "trackers", PROFILES, PAGE, ADVANTAGES])
             self.shelf.sweep()
             _replace(self.path / "recipe.yaml", _resolved(recipe, self.path))
         return history
@@ -135,10 +136,16 @@ class RunFolder:
         with self._writing():
             shutil.rmtree(partial, ignore_errors=True)
             export(partial)
+            obey_umask(partial)
             for name in _MODELS if finished else _MODELS[1:]:
                 shutil.rmtree(self.path / name, ignore_errors=True)
             partial.rename(path)
         logger.info(f"Saved the model to {path}.")
+
+    def set_validation_aside(self, step: int) -> Path:
+        """Before a resumed run replaces that step's result with another."""
+        with self._writing():
+            return self._set_aside([f"validation/{step}.jsonl", f"validation/{step}"], copied=["metrics.jsonl"])
 
     def _rewind(self, step: int) -> History:
         self.shelf.point(LATEST, step)
@@ -147,7 +154,7 @@ class RunFolder:
         attachments = [path.with_suffix("") for path in dumps]
         if later := [self.shelf.path(other).name for other in self.shelf.steps() if other > step]:
             names = [str(path.relative_to(self.path)) for path in (*dumps, *attachments)]
-            self._set_aside([*names, *_MODELS, *later], copied=["metrics.jsonl", PAGE])
+            self._leave_behind([*names, *_MODELS, *later], copied=["metrics.jsonl", PAGE])
         for path, its_files in zip(dumps, attachments, strict=True):
             shutil.rmtree(its_files, ignore_errors=True)
             path.unlink(missing_ok=True)
@@ -158,16 +165,20 @@ class RunFolder:
         self.rewrite_metrics(history)
         return history
 
-    def _set_aside(self, names: Sequence[str], copied: Sequence[str] = ()) -> None:
+    def _leave_behind(self, names: Sequence[str], copied: Sequence[str] = ()) -> None:
+        target = self._set_aside(names, ["recipe.yaml", *copied])
+        logger.warning(f"{self.path} held results that this run does not go on from. They are now in {target}.")
+
+    def _set_aside(self, names: Sequence[str], copied: Sequence[str]) -> Path:
         target = _claim_new(self.path, "earlier", numbered_from_first=True)
-        for name in ("recipe.yaml", *copied):
+        for name in copied:
             with suppress(FileNotFoundError):
                 shutil.copy(self.path / name, target)
         for name in names:
             if (self.path / name).exists():
                 (target / name).parent.mkdir(exist_ok=True)
                 (self.path / name).rename(target / name)
-        logger.warning(f"{self.path} held results that this run does not go on from. They are now in {target}.")
+        return target
 
     @contextmanager
     def _writing(self) -> Iterator[None]:

@@ -5,6 +5,7 @@ unwinds, and saves. From the first signal a clock runs; when it runs out, or on 
 it is. Every save is atomic, so the older checkpoint then stands.
 """
 
+import logging
 import os
 import signal
 import sys
@@ -14,6 +15,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from types import FrameType
 from typing import Any, Self
+
+logger = logging.getLogger(__name__)
 
 SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 ECHO_SECONDS = 1.0  # a scheduler signals the process, and its wrapper passes the same signal on
@@ -61,6 +64,8 @@ class Interrupts:
             self._pending = None
             raise KeyboardInterrupt
         self._first_arrival = time.monotonic()
+        news = f"{signal.Signals(number).name} came. Updates and saves end first; a second signal ends the run at once."
+        threading.Thread(target=logger.info, args=(news,)).start()  # this one may be in the middle of a write
         if may_exit:
             reason = f"checkpoint.grace_seconds ({self._grace_seconds:g}) ran out"
             self._clock = threading.Timer(self._grace_seconds, _give_up, (number, reason))

@@ -1,5 +1,7 @@
 """Everything that the loop reports goes through here, to the run folder, the console and the trackers."""
 
+import logging
+import math
 import re
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -15,6 +17,8 @@ from covey.run.summaries import HOST_PEAK, host_peak, rates, training_metrics, v
 from covey.run.trackers import Trackers
 from covey.stats import Metrics, merge
 from covey.types import Draw, Group, Row, T
+
+logger = logging.getLogger(__name__)
 
 _OF_SCORES = re.compile(r"^reward/|critic/(score|rewards)/|^source/.*/score/mean$")
 
@@ -72,30 +76,12 @@ class Journal:
         advantages.result()
 
     def record_validation(self, step: int, groups: Sequence[Group[T]]) -> Metrics:
-        if self._recipe.is_supervised:  # its responses are the data's, so there are none to show
-            return merge(group.metrics for group in groups)
-        settings = self._recipe.run
-        # A reward can rise while the pictures decay, and only the pictures show it.
-        if settings.validation_dir or settings.dump_samples or self._recipe.is_diffusion:
-            files = self._dump(settings.validation_dir, "validation", step, groups)
-        else:
-            files = {}
-
-        def first_of(group: Group[T]) -> _Shown | None:
-            if not group.samples:
-                return None
-            record = group.samples[0].record()
-            output = files[group.samples[0]] if files else record["output"]
-            return _Shown(record["input"], output, group.scores[0].value)
-
-        if len(self._examples) == 2:
-            self._examples.popitem()
-        self._examples[step] = [(g.draw.row, first_of(g)) for g in groups[: self._recipe.validation.show]]
-        if count := settings.tracked_samples:
-            # The same problems each time, from all through the files.
-            picked = map(first_of, groups[:: max(1, len(groups) // count)][:count])
-            self._trackers.show(step, [shown._asdict() for shown in picked if shown])
-        return validation_metrics(groups)
+        is_supervised = self._recipe.is_supervised
+        metrics = merge(group.metrics for group in groups) if is_supervised else validation_metrics(groups)
+        self._keep_if_it_differs(step, metrics)
+        if not is_supervised:  # its responses are the data's, so there are none to show
+            self._record_responses(step, groups)
+        return metrics
 
     def log(self, step: int, metrics: Metrics) -> dict[str, float]:
         """Returns all that is now on record for the step."""
@@ -132,6 +118,38 @@ class Journal:
         for name, by_step in self._results.items():
             values = list(by_step.values())
             self._console.print(f"{name}: " + " -> ".join(f"{value:.3f}" for value in values[:1] + values[1:][-1:]))
+
+    def _keep_if_it_differs(self, step: int, metrics: Metrics) -> None:
+        """A resumed run validates its first step again, perhaps with another reward or other problems."""
+        for name, old in self._history.get(step, {}).items():
+            new = metrics[name].value if name in metrics else math.nan
+            if name.startswith(CORE) and not math.isclose(old, new, rel_tol=1e-3):
+                folder = self._folder.set_validation_aside(step)
+                logger.warning(f"Step {step} validates differently: {name} was {old:.3f}. That result is in {folder}.")
+                return
+
+    def _record_responses(self, step: int, groups: Sequence[Group[T]]) -> None:
+        settings = self._recipe.run
+        # A reward can rise while the pictures decay, and only the pictures show it.
+        if settings.validation_dir or settings.dump_samples or self._recipe.is_diffusion:
+            files = self._dump(settings.validation_dir, "validation", step, groups)
+        else:
+            files = {}
+
+        def first_of(group: Group[T]) -> _Shown | None:
+            if not group.samples:
+                return None
+            record = group.samples[0].record()
+            output = files[group.samples[0]] if files else record["output"]
+            return _Shown(record["input"], output, group.scores[0].value)
+
+        if len(self._examples) == 2:
+            self._examples.popitem()
+        self._examples[step] = [(g.draw.row, first_of(g)) for g in groups[: self._recipe.validation.show]]
+        if count := settings.tracked_samples:
+            # The same problems each time, from all through the files.
+            picked = map(first_of, groups[:: max(1, len(groups) // count)][:count])
+            self._trackers.show(step, [shown._asdict() for shown in picked if shown])
 
     def _dump(self, elsewhere: str | None, kind: str, step: int, groups: Sequence[Group[T]]) -> dict[T, Path]:
         return self._folder.dump(Path(elsewhere).expanduser() if elsewhere else self._folder.path / kind, step, groups)

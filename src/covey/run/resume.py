@@ -78,6 +78,8 @@ def describe_start(recipe: Recipe, checkpoint: Checkpoint, num_steps: int) -> No
             "Raise train.steps or train.epochs, or set run.dir to another folder to start a new run."
         )
     logger.info(f"Resuming from {checkpoint.path}, after step {checkpoint.step} of {num_steps}.")
+    if checkpoint.step == num_steps and not recipe.validation.only:
+        logger.info("There is nothing left to train. To go on, raise train.steps or train.epochs.")
     if changes := [f"{key}: {old!r} -> {new!r}" for key, (old, new) in _changes(recipe, checkpoint).items()]:
         logger.warning("These settings have changed since then:\n  " + "\n  ".join(changes))
 

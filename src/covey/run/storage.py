@@ -22,6 +22,7 @@ from torch import Tensor
 
 from covey import pulse
 from covey.errors import UserError
+from covey.paths import obey_umask
 from covey.types import ShardRows, State
 from covey.version import __version__
 
@@ -139,6 +140,7 @@ def seal(folder: Path, step: int, recipe: Mapping[str, Any], states: Mapping[str
         "files": {str(p.relative_to(folder)): p.stat().st_size for p in sorted(folder.rglob("*")) if p.is_file()},
     }
     (folder / MANIFEST).write_text(json.dumps(manifest, indent=1))
+    obey_umask(folder)
     for path in (*folder.rglob("*"), folder):
         sync(path)
 
