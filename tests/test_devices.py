@@ -7,6 +7,7 @@ import re
 import subprocess
 import sys
 import textwrap
+import threading
 import types
 from datetime import timedelta
 from pathlib import Path
@@ -289,6 +290,19 @@ def test_a_busy_machine_still_finds_its_peak(monkeypatch, wait):
 
 def test_v2_tritons_kernels_pass_their_trial(triton_device):
     assert trials.run(triton_device, [Feature.TRITON]) == {}
+
+
+def test_the_checks_compile_side_by_side_and_their_errors_are_left_to_the_trial(monkeypatch):
+    together, met = threading.Barrier(len(checks.OPERATIONS), timeout=60), []
+
+    def operation(_):
+        met.append(together.wait())
+        raise RuntimeError("no compiler")
+
+    for name in checks.OPERATIONS:
+        monkeypatch.setitem(checks.OPERATIONS, name, operation)
+    checks.compile_at_once(torch.device("cpu"))
+    assert len(met) == len(checks.OPERATIONS)
 
 
 def test_v2_a_kernel_that_runs_but_is_wrong_fails_its_trial(triton_device, monkeypatch):

@@ -1,6 +1,7 @@
 """Each kernel, run once on a device at a small size, against its torch version in fp32 on the host."""
 
 from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 import torch
 from torch import Tensor
@@ -98,6 +99,16 @@ OPERATIONS: dict[str, Callable[[_Inputs], list[Tensor]]] = {
 WITHOUT_TRITON = [name for name, operation in OPERATIONS.items() if operation not in (_fused_layer, _joined_heads)]
 
 
+def compile_at_once(device: torch.device) -> None:
+    """With nothing in Triton's cache, most of a check is compiling, which threads can do side by side.
+
+    Their results and errors are dropped. Only `fault` judges, on one thread, so no race can pass for a broken kernel.
+    """
+    with ThreadPoolExecutor(len(OPERATIONS), "covey-compile") as threads:
+        for name in OPERATIONS:
+            threads.submit(_run_on, device, name)
+
+
 def fault(device: torch.device, names: Iterable[str] = OPERATIONS) -> str | None:
     """What is wrong with the first of these that fails."""
     for name in names:
@@ -118,13 +129,16 @@ def relative_error(name: str, device: torch.device) -> float:
     """Of an operation's worst result, in the version that this process would now run."""
     with devices.withholding(devices.Feature):
         expected = [each.detach() for each in OPERATIONS[name](_Inputs(torch.device("cpu"), torch.float32))]
-    with devices.current(device):
-        found = [each.detach().cpu() for each in OPERATIONS[name](_Inputs(device, devices.preferred_dtype(device)))]
-    return torch.stack(list(map(_distance, found, expected))).max().item()
+    return torch.stack(list(map(_distance, _run_on(device, name), expected))).max().item()
 
 
 def briefly(error: Exception) -> str:
     return f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
+
+
+def _run_on(device: torch.device, name: str) -> list[Tensor]:
+    with devices.current(device):
+        return [each.detach().cpu() for each in OPERATIONS[name](_Inputs(device, devices.preferred_dtype(device)))]
 
 
 def _distance(found: Tensor, expected: Tensor) -> Tensor:

@@ -76,7 +76,11 @@ def adopt(device: torch.device, failures: Failures) -> None:
 
 
 def _triton_fault(device: torch.device) -> str | None:
-    return checks.fault(device) if devices.runs_triton(device) else "the triton package is not installed"
+    if not devices.runs_triton(device):
+        return "the triton package is not installed"
+    if devices.is_accelerator(device):  # the interpreter compiles nothing, and allows one thread
+        checks.compile_at_once(device)
+    return checks.fault(device)
 
 
 def _require_torch_kernels(device: torch.device) -> None:
