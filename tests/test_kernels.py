@@ -394,3 +394,25 @@ def test_every_kernel_compiles_for_each_card_and_fits_in_its_shared_memory(flags
     defined = {name for source in sources for name in re.findall(r"def (\w+_kernel)\(", source.read_text())}
     assert {(card, name) for card, name, _ in kernels} == set(itertools.product(SHARED_MEMORY, defined))
     assert [(card, name, size) for card, name, size in kernels if int(size) > SHARED_MEMORY[card]] == []
+
+
+HASH_IN_ORDER = """
+import importlib, sys
+for name in sys.argv[1:]:
+    for kernel, value in vars(importlib.import_module(f"covey.kernels.triton.{name}")).items():
+        if kernel.endswith("_kernel"):
+            print(kernel, value.cache_key)
+"""
+
+
+def test_a_kernel_has_one_place_in_tritons_cache_whichever_compiles_first():
+    """The start-up trial compiles them in threads. With two keys, a later run could find nothing cached."""
+    pytest.importorskip("triton")
+    names = sorted(path.stem for path in Path(layer.__file__).with_name("triton").glob("[a-z]*.py"))
+    command, environment = [sys.executable, "-c", HASH_IN_ORDER], {**os.environ, "TRITON_INTERPRET": "0"}
+    forward, backward = (
+        sorted(subprocess.check_output([*command, *order], env=environment, text=True).splitlines())
+        for order in (names, names[::-1])
+    )
+    assert forward
+    assert forward == backward

@@ -1,4 +1,8 @@
-"""Pieces that several kernels use."""
+"""Pieces that several kernels use.
+
+They take constants as default arguments. If one read a global, Triton would key its cache of each kernel that calls it
+by whether another had called it first.
+"""
 
 from typing import Any
 
@@ -63,7 +67,13 @@ def score(products: tl.tensor, scale: tl.tensor, SOFTCAP: tl.constexpr) -> tl.te
 
 @triton.jit
 def attend(
-    scores: tl.tensor, scale: tl.tensor, value: tl.tensor, peak: tl.tensor, total: tl.tensor, output: tl.tensor
+    scores: tl.tensor,
+    scale: tl.tensor,
+    value: tl.tensor,
+    peak: tl.tensor,
+    total: tl.tensor,
+    output: tl.tensor,
+    LOG2_E: tl.constexpr = LOG2_E,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Fold one tile of keys into a running softmax: its largest score, its denominator and its numerator.
 
