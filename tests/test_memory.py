@@ -122,6 +122,23 @@ def test_micro_batches_are_sized_to_the_free_memory(free_gib, settings, tokens, 
     assert plan == MemoryPlan(tokens, num_recomputed, scoring_tokens)
 
 
+@pytest.mark.parametrize(
+    ("free_gib", "settings", "tokens", "keeps_whole"),
+    [
+        (60, {}, 33_792, True),
+        (24, {}, 2457, True),
+        (23, {}, 18_995, False),  # a micro-batch would be too small
+        (23, {"recompute": False}, 18_995, False),
+        (60, {"micro_batch_tokens": 40_000}, 40_000, False),
+        (60, {"recompute": True}, 65_536, False),
+    ],
+)
+def test_sharded_weights_stay_whole_only_in_spare_memory(free_gib, settings, tokens, keeps_whole):
+    footprint = Footprint(10**9, 2**20, bytes_per_recomputed_token=2**17, num_layers=8)
+    plan = memory.plan_sharded(footprint, SystemSettings(**settings), GPU, free_gib * GIB, 1000, whole_bytes=20 * GIB)
+    assert (plan.micro_batch_tokens, plan.keeps_whole) == (tokens, keeps_whole)
+
+
 def test_check_shows_the_least_memory_of_both_kinds(recipe, capsys):
     commands.check(load_recipe(recipe, ["algorithm.kl_coef=0.1"]))
     assert "the reference policy on the host: 1.0 GiB on the GPU, and 2.0 GiB on the host" in capsys.readouterr().out

@@ -131,6 +131,30 @@ def test_n1_every_reduction_on_two_ranks_sharded_or_replicated(recipe):
     assert_as_one_process(2, [(recipe, each, make_groups(N1)) for each in wishes])
 
 
+def gathers_and_results(place, recipe):
+    found = []
+    for keeps_whole in (True, False):
+        models = build(place, recipe, [*PPO, "system.micro_batch_tokens=1"])
+        for model in (models.policy.model, models.critic.model, models.reference._model):
+            assert model.keeps_whole
+            model.keeps_whole = keeps_whole
+        take_step(models, make_groups(N1))
+        with torch.profiler.profile() as profile:
+            metrics = take_step(models, make_groups(UNEVEN), step=2)
+        found.append(
+            (sum(event.name == "c10d::_allgather_base_" for event in profile.events()), metrics, snapshot(models))
+        )
+    return found
+
+
+def test_weights_that_stay_whole_are_gathered_once_and_give_the_same_steps(recipe):
+    (once, *kept), (each_time, *resharded) = on_ranks(2, gathers_and_results, recipe)[0]
+    torch.testing.assert_close(kept, resharded, rtol=0, atol=0)
+    num_groups, num_passes = 3, 6  # two layers and the rest; a reference pass, values, and two updates of each learner
+    assert once == num_groups * num_passes
+    assert each_time > 5 * once
+
+
 def test_x3_ranks_with_less_to_do_join_every_pass(recipe):
     assert_as_one_process(
         2,

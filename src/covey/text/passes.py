@@ -3,6 +3,7 @@
 import logging
 from bisect import bisect_left
 from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import nullcontext
 from functools import cached_property, partial
 from itertools import groupby, pairwise
 from typing import NamedTuple, TypeVar
@@ -23,7 +24,7 @@ from covey.text.samples import TextSample
 from covey.training.layers import recompute_layers
 from covey.training.memory import MemoryPlan
 from covey.training.optimizer import Optimizer
-from covey.training.team import UNSHARDED, Team
+from covey.training.team import UNSHARDED, Team, kept_whole
 from covey.types import Column, Columns, Group, stack, unstack
 
 logger = logging.getLogger(__name__)
@@ -64,6 +65,7 @@ class MicroBatched:
         self.model, self.max_tokens, self.max_scoring_tokens = model, plan.micro_batch_tokens, plan.scoring_tokens
         self.team, self.device = team, device or model.model.device
         self.keeps_pairs = False  # of neighbouring samples in one micro-batch, whatever the limit
+        self.keeps_whole = plan.keeps_whole
         self._whole_layers = layers_of(body_of(model.model))  # that keep their activations
         self._running: Sequence[TextSample] = ()  # the micro-batch, while there is one
         self._recompute(plan.num_recomputed)
@@ -212,7 +214,8 @@ class MicroBatched:
         remedies: dict[str, str] = {}
         while True:
             try:
-                result = passes()
+                with kept_whole(self.model) if self.keeps_whole else nullcontext():
+                    result = passes()
                 break
             except torch.OutOfMemoryError:
                 if not (remedy := self._take_less()):

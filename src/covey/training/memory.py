@@ -94,11 +94,15 @@ class MemoryPlan:
     num_recomputed: int  # layers
     scoring_tokens: int  # in a pass with no gradients
     keeps_logits: bool = False
+    keeps_whole: bool = False  # a sharded model's weights, from when they are gathered until they are updated
 
     def describe(self, num_layers: int) -> str:
         recompute = f", with {self.num_recomputed} of {num_layers} layers recomputed" if self.num_recomputed else ""
         logits = ", with their logits kept" if self.keeps_logits else ""
-        return f"up to {self.micro_batch_tokens:,} tokens{recompute}{logits}; {self.scoring_tokens:,} without gradients"
+        sizes = (
+            f"up to {self.micro_batch_tokens:,} tokens{recompute}{logits}; {self.scoring_tokens:,} without gradients"
+        )
+        return sizes + ". The weights are gathered once for each update" * self.keeps_whole
 
 
 def choose_dtype(recipe: Recipe, device: torch.device) -> torch.dtype:
@@ -279,6 +283,22 @@ def plan_memory(
 
     micro_batch_tokens = fitting(per_token + keeps_logits * logits)
     return MemoryPlan(micro_batch_tokens, num_recomputed, fitting(footprint.bytes_per_scored_token), keeps_logits)
+
+
+def plan_sharded(
+    footprint: Footprint,
+    settings: SystemSettings,
+    device: torch.device,
+    free_bytes: int,
+    longest_sequence: int,
+    whole_bytes: int,
+) -> MemoryPlan:
+    """Memory that the activations do not need keeps the gathered weights, which halves a micro-batch's traffic."""
+    plan = plan_memory(footprint, settings, device, free_bytes, longest_sequence)
+    beside = plan_memory(footprint, settings, device, free_bytes - whole_bytes, longest_sequence)
+    needed = footprint.activation_bytes(_wanted_tokens(footprint, settings, device, longest_sequence), 0)
+    has_room = needed <= _usable(footprint, free_bytes - whole_bytes) and beside.keeps_logits == plan.keeps_logits
+    return replace(beside, keeps_whole=True) if has_room and not settings.recompute else plan
 
 
 def _usable(footprint: Footprint, free_bytes: int) -> int:

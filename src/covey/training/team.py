@@ -7,7 +7,7 @@ from typing import Any, Self, TypeVar
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 
 from covey import devices, pulse
 from covey.ranks import ALONE, Place, Ranks
@@ -128,6 +128,27 @@ def taking_turns(place: Place, host_bytes: int) -> Iterator[None]:
         devices.reclaim_memory(place.device)
     for _ in range(own_turn, last_turn):
         place.ranks.wait()
+
+
+@contextmanager
+def kept_whole(model: nn.Module) -> Iterator[None]:
+    """Each of FSDP2's groups of weights is gathered when it is first used, and stays. None may be updated meanwhile."""
+    from torch.distributed.fsdp import FSDPModule
+
+    parts = [module for module in model.modules() if isinstance(module, FSDPModule)]
+
+    def set_resharding(is_on: bool) -> None:
+        for part in parts:
+            part.set_reshard_after_forward(is_on, recurse=False)
+            part.set_reshard_after_backward(is_on, recurse=False)
+
+    set_resharding(False)
+    try:
+        yield
+    finally:
+        set_resharding(True)
+        for part in parts:
+            part.reshard()
 
 
 def local(tensor: Tensor) -> Tensor:

@@ -1,7 +1,9 @@
 """What runs a loaded model on samples, and how many at a time."""
 
 import logging
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 from covey import devices
 from covey.assemble.text.spec import Spec
@@ -56,13 +58,15 @@ def plan_passes(
     footprint = footprints.footprint(
         model, model.dtype, longest if is_plain else None, compiles(recipe, place, is_plain)
     )
+    plan_for: Callable[..., memory.MemoryPlan] = memory.plan_memory
     if team.is_sharded:
+        plan_for = partial(memory.plan_sharded, whole_bytes=footprint.num_parameters * model.dtype.itemsize)
         footprint = footprint.sharded(team.shards.size)
     free = memory.free_for(place) - (memory.sum_bytes(footprint, optimizer.settings, model.dtype) if optimizer else 0)
     if optimizer and team.ranks.size > team.shards.size:
         free -= 4 * footprint.num_trained  # FSDP2 keeps what it sums over the copies until the backward pass ends
     # Each rank works out the same micro-batches, so all must have the same plan.
-    plan = memory.plan_memory(footprint, recipe.system, place.device, min(team.ranks.gather(free)), -(-longest // ways))
+    plan = plan_for(footprint, recipe.system, place.device, min(team.ranks.gather(free)), -(-longest // ways))
     plan = replace(plan, micro_batch_tokens=ways * plan.micro_batch_tokens, scoring_tokens=ways * plan.scoring_tokens)
     if optimizer:
         logger.info(f"{label} hold {plan.describe(footprint.num_layers)}.")
