@@ -249,22 +249,27 @@ def test_a_finished_run_is_not_trained_again(recipe, saved, capsys):
     assert "There is nothing left to train." in capsys.readouterr().out
 
 
-def test_a_resume_keeps_a_validation_that_it_would_change(recipe, capsys):
+@pytest.mark.parametrize("dumps", ["run/validation", "elsewhere"])
+def test_a_resume_keeps_a_validation_that_it_would_change(recipe, tmp_path, capsys, dumps):
     recipe["data"]["val_files"] = recipe["data"]["train_files"]
+    recipe["run"]["validation_dir"] = str(tmp_path / dumps) if dumps == "elsewhere" else None
 
-    def score(value):
-        run = covey.train(recipe, ["checkpoint.every=1"], reward=lambda solution_str: value)
+    def score(value, *overrides):
+        run = covey.train(recipe, ["checkpoint.every=1", *overrides], reward=lambda solution_str: value)
         return run, sorted(path.name for path in run.glob("earlier-*"))
 
-    def results(folder):
+    def results(folder, dumps):
         core = [value for name, value in tiny.read_metrics(folder)[2].items() if name.startswith("val-core/")]
-        return {*core, *(line["score"] for line in tiny.read_lines(folder / "validation" / "2.jsonl"))}
+        return {*core, *(line["score"] for line in tiny.read_lines(dumps / "2.jsonl"))}
 
     assert score(1.0)[1] == score(1.0)[1] == []
     run, aside = score(0.0)
     assert aside == ["earlier-1"]
-    assert (results(run / "earlier-1"), results(run)) == ({1.0}, {0.0})
+    assert results(run / "earlier-1", run / "earlier-1" / "validation") == {1.0}
+    assert results(run, tmp_path / dumps) == {0.0}
     assert f"was 1.000. That result is in {run / 'earlier-1'}." in capsys.readouterr().out
+    renamed = ["validation.n=2", "validation.temperature=1"]  # mean@1 becomes mean@2
+    assert score(0.0, *renamed)[1] == score(0.0, *renamed)[1] == ["earlier-1", "earlier-2"]
 
 
 @pytest.mark.parametrize(("umask", "mode"), [(0o022, 0o644), (0o077, 0o600)])

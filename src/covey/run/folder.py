@@ -142,10 +142,14 @@ class RunFolder:
             partial.rename(path)
         logger.info(f"Saved the model to {path}.")
 
-    def set_validation_aside(self, step: int) -> Path:
-        """Before a resumed run replaces that step's result with another."""
+    def set_validation_aside(self, step: int, dumps: Path) -> Path:
+        """Before a resumed run replaces that step's result with another. `dumps` may be outside the run folder."""
         with self._writing():
-            return self._set_aside([f"validation/{step}.jsonl", f"validation/{step}"], copied=["metrics.jsonl"])
+            target = self._set_aside([], copied=["metrics.jsonl"])
+            for path in filter(Path.exists, (dumps / f"{step}.jsonl", dumps / str(step))):
+                (target / "validation").mkdir(exist_ok=True)
+                shutil.move(path, target / "validation")
+        return target
 
     def _rewind(self, step: int) -> History:
         self.shelf.point(LATEST, step)

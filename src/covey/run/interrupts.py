@@ -64,13 +64,14 @@ class Interrupts:
             self._pending = None
             raise KeyboardInterrupt
         self._first_arrival = time.monotonic()
-        news = f"{signal.Signals(number).name} came. Updates and saves end first; a second signal ends the run at once."
-        threading.Thread(target=logger.info, args=(news,)).start()  # this one may be in the middle of a write
         if may_exit:
             reason = f"checkpoint.grace_seconds ({self._grace_seconds:g}) ran out"
             self._clock = threading.Timer(self._grace_seconds, _give_up, (number, reason))
             self._clock.daemon = True
             self._clock.start()
+        # This thread may have been stopped in a write, or with the lock that starting any but a daemon takes.
+        news = f"{signal.Signals(number).name} came. Updates and saves end first, unless another signal comes."
+        threading.Thread(target=logger.info, args=(news,), daemon=True).start()
         if self._num_holds:
             self._pending = number
         else:

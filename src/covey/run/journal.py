@@ -121,12 +121,14 @@ class Journal:
 
     def _keep_if_it_differs(self, step: int, metrics: Metrics) -> None:
         """A resumed run validates its first step again, perhaps with another reward or other problems."""
-        for name, old in self._history.get(step, {}).items():
-            new = metrics[name].value if name in metrics else math.nan
-            if name.startswith(CORE) and not math.isclose(old, new, rel_tol=1e-3):
-                folder = self._folder.set_validation_aside(step)
-                logger.warning(f"Step {step} validates differently: {name} was {old:.3f}. That result is in {folder}.")
-                return
+        earlier, now = self._history.get(step, {}), {name: stat.value for name, stat in metrics.items()}
+        changed = [name for name in earlier if name.startswith(CORE) and not _is_same(earlier[name], now.get(name))]
+        if not changed:
+            return
+        folder = self._folder.set_validation_aside(step, self._dumps(self._recipe.run.validation_dir, "validation"))
+        self._history[step] = {name: value for name, value in earlier.items() if not name.startswith(("val-", "val/"))}
+        old = f"{changed[0]} was {earlier[changed[0]]:.3f}"
+        logger.warning(f"Step {step} validates differently: {old}. That result is in {folder}.")
 
     def _record_responses(self, step: int, groups: Sequence[Group[T]]) -> None:
         settings = self._recipe.run
@@ -152,12 +154,20 @@ class Journal:
             self._trackers.show(step, [shown._asdict() for shown in picked if shown])
 
     def _dump(self, elsewhere: str | None, kind: str, step: int, groups: Sequence[Group[T]]) -> dict[T, Path]:
-        return self._folder.dump(Path(elsewhere).expanduser() if elsewhere else self._folder.path / kind, step, groups)
+        return self._folder.dump(self._dumps(elsewhere, kind), step, groups)
+
+    def _dumps(self, elsewhere: str | None, kind: str) -> Path:
+        return Path(elsewhere).expanduser() if elsewhere else self._folder.path / kind
 
     def _note_results(self, step: int, values: dict[str, float]) -> None:
         for name, value in values.items():
             if name.startswith(CORE):
                 self._results.setdefault(name, {})[step] = value
+
+
+def _is_same(old: float, new: float | None) -> bool:
+    """Up to a GPU's rounding."""
+    return new is not None and (math.isclose(old, new, rel_tol=1e-3) or (math.isnan(old) and math.isnan(new)))
 
 
 def _as_written(content: Any) -> str:
