@@ -126,10 +126,10 @@ def test_micro_batches_are_sized_to_the_free_memory(free_gib, settings, tokens, 
     ("free_gib", "settings", "tokens", "keeps_whole"),
     [
         (60, {}, 33_792, True),
-        (24, {}, 2457, True),
-        (23, {}, 18_995, False),  # a micro-batch would be too small
-        (23, {"recompute": False}, 18_995, False),
-        (60, {"micro_batch_tokens": 40_000}, 40_000, False),
+        (40, {}, 16_384, True),
+        (39, {}, 32_921, False),  # a micro-batch would be too small
+        (39, {"recompute": False}, 32_921, False),
+        (60, {"micro_batch_tokens": 1000}, 1000, False),
         (60, {"recompute": True}, 65_536, False),
     ],
 )

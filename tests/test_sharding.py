@@ -134,10 +134,10 @@ def test_n1_every_reduction_on_two_ranks_sharded_or_replicated(recipe):
 def gathers_and_results(place, recipe):
     found = []
     for keeps_whole in (True, False):
-        models = build(place, recipe, [*PPO, "system.micro_batch_tokens=1"])
+        models = build(place, recipe, PPO)
         for model in (models.policy.model, models.critic.model, models.reference._model):
             assert model.keeps_whole
-            model.keeps_whole = keeps_whole
+            model.keeps_whole, model.max_tokens, model.max_scoring_tokens = keeps_whole, 1, 1
         take_step(models, make_groups(N1))
         with torch.profiler.profile() as profile:
             metrics = take_step(models, make_groups(UNEVEN), step=2)

@@ -28,7 +28,7 @@ MOST_TOKENS_ON_ACCELERATOR, MOST_TOKENS_ON_CPU = 65_536, 4096
 BUSY_TOKENS = 2048
 BUSY_SHARDED_TOKENS = 4096  # with fewer, the arithmetic no longer hides the gathering of weights and gradients
 MOST_RESIDENT_SHARE = 0.5  # of a device's memory. A model that needs more in one node's shards is spread over all
-TOKENS_BEFORE_LOGITS = 16_384  # only a micro-batch this large has memory to spare for its logits
+AMPLE_TOKENS = 16_384  # only a micro-batch this large has memory to spare, for its logits or for gathered weights
 
 
 def gathered_bytes(num_in_layer: int, num_outside_layers: int, is_trained: bool) -> int:
@@ -272,7 +272,7 @@ def plan_memory(
     num_recomputed = next((n for n in counts if footprint.activation_bytes(wanted, n) <= usable), counts[-1])
 
     per_token, logits = footprint.activation_bytes(1, num_recomputed), footprint.logit_bytes_per_token
-    has_room = max(wanted, TOKENS_BEFORE_LOGITS) * (per_token + logits) <= usable
+    has_room = max(wanted, AMPLE_TOKENS) * (per_token + logits) <= usable
     # Triton works on the table in place. Torch would make several copies of it, in fp32.
     keeps_logits = bool(logits) and on_accelerator and devices.runs_triton(device) and has_room and not num_recomputed
     # Past 2**31 elements in a tensor, a compiled layer needs another version, with wider indices.
@@ -293,12 +293,17 @@ def plan_sharded(
     longest_sequence: int,
     whole_bytes: int,
 ) -> MemoryPlan:
-    """Memory that the activations do not need keeps the gathered weights, which halves a micro-batch's traffic."""
+    """Spare memory keeps the gathered weights, which halves a micro-batch's traffic.
+
+    Not if the user has sized the passes: whoever lowers a setting after running out of memory must get less use of it.
+    """
     plan = plan_memory(footprint, settings, device, free_bytes, longest_sequence)
+    if settings.recompute or settings.micro_batch_tokens:
+        return plan
     beside = plan_memory(footprint, settings, device, free_bytes - whole_bytes, longest_sequence)
-    needed = footprint.activation_bytes(_wanted_tokens(footprint, settings, device, longest_sequence), 0)
-    has_room = needed <= _usable(footprint, free_bytes - whole_bytes) and beside.keeps_logits == plan.keeps_logits
-    return replace(beside, keeps_whole=True) if has_room and not settings.recompute else plan
+    num_tokens = max(longest_sequence, min(plan.micro_batch_tokens, AMPLE_TOKENS))
+    has_room = footprint.activation_bytes(num_tokens, 0) <= _usable(footprint, free_bytes - whole_bytes)
+    return replace(beside, keeps_whole=True) if has_room and beside.keeps_logits == plan.keeps_logits else plan
 
 
 def _usable(footprint: Footprint, free_bytes: int) -> int:
