@@ -8,10 +8,11 @@ import pytest
 from typer.testing import CliRunner
 
 import covey
+import tiny
 from covey import cli, commands
 from covey.recipe import load_recipe
 from covey.recipe.loading import every_setting
-from covey.recipe.suggestions import FAMILIAR
+from covey.recipe.suggestions import FAMILIAR, suggest
 
 EXACT = "def compute_score(solution_str, ground_truth): return float(solution_str == ground_truth)"
 NO_ANSWERS = "No row has an answer, so the reward function's ground_truth is always None."
@@ -87,6 +88,36 @@ def test_every_unknown_setting_is_named_with_what_was_meant():
         "checkpoint has every, keep, best, export, resume, grace_seconds.",
     ]
     assert set(FAMILIAR.values()) <= dict(every_setting()).keys()
+
+
+@pytest.mark.parametrize(
+    ("key", "hint"),
+    [
+        ("critic.model_name_or_path", "critic.path?"),
+        ("critic.learning_rate", "critic_optimizer.lr?"),
+        ("train.learning_rate", "optimizer.lr?"),
+        ("data.max_response_len", "sampling.max_response_length?"),
+        ("model.lora_rank", "lora.rank?"),
+        ("validation.num_generations", "validation.n?"),
+        ("judge.max_new_tokens", "judge"),
+        ("reward_model.per_device_train_batch_size", "reward_model has "),
+    ],
+)
+def test_a_hint_keeps_to_the_role_that_was_named(key, hint):
+    assert suggest(key, dict(every_setting())).removeprefix("Did you mean ").startswith(hint)
+
+
+@pytest.mark.parametrize("command", ["train", "check", "eval"])
+def test_a_mistyped_option_is_not_taken_for_the_recipe(command):
+    assert "There is no option --smaple;" in str(CliRunner().invoke(cli.app, [command, "--smaple", "gsm8k"]).exception)
+
+
+def test_a_built_in_rule_that_wants_a_format_gets_no_warning(recipe, tmp_path, capsys):
+    tiny.write_rows(tmp_path / "train.jsonl", ["a", "b", "c", "d"], data_source="math_dapo")
+    commands.check(load_recipe(recipe, ["reward.function=null"]))
+    output = capsys.readouterr().out
+    assert "would score -1." in output
+    assert "own answer" not in output
 
 
 def test_a_failure_shows_the_inputs_that_caused_it(own):

@@ -17,8 +17,21 @@ app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_
 data_app = typer.Typer(help="Prepare a dataset.", no_args_is_help=True, rich_markup_mode=None)
 app.add_typer(data_app, name="data")
 
+
+def _not_an_option(word: str) -> str:
+    """A command that takes settings lets unknown options through, and one may land here."""
+    if word.startswith("-") and not Path(word).exists():
+        raise UserError(f"There is no option {word}; --help lists them.")
+    return word
+
+
 RecipeArgument = Annotated[
-    str, typer.Argument(metavar="RECIPE", help=f"A YAML file, or a bundled recipe: {', '.join(bundled_names())}.")
+    str,
+    typer.Argument(
+        metavar="RECIPE",
+        callback=_not_an_option,
+        help=f"A YAML file, or a bundled recipe: {', '.join(bundled_names())}.",
+    ),
 ]
 OverridesArgument = Annotated[
     list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Settings to change, such as optimizer.lr=1e-5.")
@@ -86,7 +99,9 @@ def evaluate(
     model: Annotated[
         str,
         typer.Argument(
-            metavar="MODEL", help="A run folder, a checkpoint, a model, an adapter, or a recipe for the model it names."
+            metavar="MODEL",
+            callback=_not_an_option,
+            help="A run folder, a checkpoint, a model, an adapter, or a recipe for the model it names.",
         ),
     ],
     overrides: OverridesArgument = None,

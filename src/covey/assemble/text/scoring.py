@@ -61,7 +61,7 @@ class Scoring:
         if isinstance(result, Failure):
             raise UserError(f"The reward function failed on the response {trial!r} to {row.place}: {result.cause}.")
         logger.info(f"The response {excerpt(trial)!r} would score {result.value:g}.")
-        if row.ground_truth is not None and result.value <= 0:
+        if self.recipe.reward.function and row.ground_truth is not None and result.value <= 0:
             logger.warning(
                 "That is the row's own answer. Unless the reward asks for a format, check how it compares: its "
                 f"ground_truth is the {type(row.ground_truth).__name__} {excerpt(repr(row.ground_truth))}."
