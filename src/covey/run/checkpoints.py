@@ -16,6 +16,7 @@ from covey.errors import RunError, UserError, WorkerError
 from covey.protocols import Learner, Stateful
 from covey.recipe import Recipe
 from covey.run import storage
+from covey.run.console import CORE
 from covey.run.folder import as_json
 from covey.run.interrupts import Interrupts
 from covey.run.shelf import BEST, Shelf
@@ -75,7 +76,7 @@ class Checkpoints:
             merit = _merit(best, values)
             is_best = all(merit > self._scores[step] for step in self._shelf.steps() if step in self._scores)
             self._scores[self.step] = merit
-        elif best and (names := [name for name in values if name.startswith(("val-core/", "val/"))]):
+        elif best and (names := [name for name in values if name.startswith(CORE)]):
             raise UserError(f"checkpoint.best is {best}, which validation did not log. It logged {', '.join(names)}.")
         if self.step == self._started_step:
             self._prune()  # an earlier run may have been killed before it could

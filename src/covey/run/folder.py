@@ -95,7 +95,7 @@ class RunFolder:
             else:
                 history = {}
                 if (results := _results(self.path)) or (self.path / PAGE).exists():
-                    self._leave_behind([LATEST, BEST, *results, "trackers", PROFILES, PAGE, ADVANTAGES])
+                    self._set_aside([LATEST, BEST, *results, "trackers", PROFILES, PAGE, ADVANTAGES])
             self.shelf.sweep()
             _replace(self.path / "recipe.yaml", _resolved(recipe, self.path))
         return history
@@ -145,7 +145,8 @@ class RunFolder:
     def set_validation_aside(self, step: int, dumps: Path) -> Path:
         """Before a resumed run replaces that step's result with another. `dumps` may be outside the run folder."""
         with self._writing():
-            target = self._set_aside([], copied=["metrics.jsonl"])
+            target = self._new_earlier()
+            shutil.copy(self._metrics_path, target)
             for path in filter(Path.exists, (dumps / f"{step}.jsonl", dumps / str(step))):
                 (target / "validation").mkdir(exist_ok=True)
                 shutil.move(path, target / "validation")
@@ -158,7 +159,7 @@ class RunFolder:
         attachments = [path.with_suffix("") for path in dumps]
         if later := [self.shelf.path(other).name for other in self.shelf.steps() if other > step]:
             names = [str(path.relative_to(self.path)) for path in (*dumps, *attachments)]
-            self._leave_behind([*names, *_MODELS, *later], copied=["metrics.jsonl", PAGE])
+            self._set_aside([*names, *_MODELS, *later], copied=["metrics.jsonl", PAGE])
         for path, its_files in zip(dumps, attachments, strict=True):
             shutil.rmtree(its_files, ignore_errors=True)
             path.unlink(missing_ok=True)
@@ -169,20 +170,19 @@ class RunFolder:
         self.rewrite_metrics(history)
         return history
 
-    def _leave_behind(self, names: Sequence[str], copied: Sequence[str] = ()) -> None:
-        target = self._set_aside(names, ["recipe.yaml", *copied])
-        logger.warning(f"{self.path} held results that this run does not go on from. They are now in {target}.")
-
-    def _set_aside(self, names: Sequence[str], copied: Sequence[str]) -> Path:
-        target = _claim_new(self.path, "earlier", numbered_from_first=True)
-        for name in copied:
+    def _set_aside(self, names: Sequence[str], copied: Sequence[str] = ()) -> None:
+        target = self._new_earlier()
+        for name in ("recipe.yaml", *copied):
             with suppress(FileNotFoundError):
                 shutil.copy(self.path / name, target)
         for name in names:
             if (self.path / name).exists():
                 (target / name).parent.mkdir(exist_ok=True)
                 (self.path / name).rename(target / name)
-        return target
+        logger.warning(f"{self.path} held results that this run does not go on from. They are now in {target}.")
+
+    def _new_earlier(self) -> Path:
+        return _claim_new(self.path, "earlier", numbered_from_first=True)
 
     @contextmanager
     def _writing(self) -> Iterator[None]:
