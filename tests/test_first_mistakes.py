@@ -72,6 +72,12 @@ def test_a_reward_that_rejects_the_rows_own_answer_gets_a_warning(own, capsys):
     assert re.search(r"Warning: That is the row's own answer\..* is the str '2,5'\.", capsys.readouterr().out)
 
 
+@pytest.mark.parametrize(("prompt_key", "ending"), [("Question", "answer_key."), ("problem", "has that name.")])
+def test_two_wrong_columns_are_named_at_once(own, prompt_key, ending):
+    with pytest.raises(covey.UserError, match=rf"has no 'result'\..*{re.escape(ending)}$"):
+        commands.check(own(EXACT, f"data.prompt_key={prompt_key}", "data.answer_key=result"))
+
+
 def test_a_relative_path_says_where_it_was_looked_for(own):
     with pytest.raises(covey.UserError, match=re.escape(f"read from the current folder, {Path.cwd()}.")):
         commands.check(own(EXACT, "data.val_files=held out.csv"))

@@ -86,7 +86,7 @@ class Columns:
         settings = self._settings
         found = {name: given for name in self._names if (given := _find(place, names, [name]))}
         extra = {name: _require(place, names, [name], "Check data.extra_keys.") for name in settings.extra_keys}
-        answer = settings.answer_key and _require(place, names, [settings.answer_key], "Check data.answer_key.")
+        answer = settings.answer_key and self._require_answer(place, names, settings.answer_key)
         if self._conversation_key and not answer:
             prompt, answer = self._find_conversation(place, names)
         else:
@@ -102,6 +102,11 @@ class Columns:
         found[self.prompt_key] = prompt
         spare = () if answer or self._conversation_key else tuple(n for n in names if folded(n) in TRUTH_NAMES)
         return _Layout({name: given for name, given in found.items() if name != given}, answer, extra, spare)
+
+    def _require_answer(self, place: str, names: tuple[str, ...], key: str) -> str:
+        """Whoever copied a recipe has both names wrong, and should hear of both at once."""
+        also = "" if _find(place, names, self._prompt_names) else " Set data.prompt_key too: no column has that name."
+        return _require(place, names, [key], f"Check data.answer_key.{also}")
 
     def _find_conversation(self, place: str, names: tuple[str, ...]) -> tuple[str, str | None]:
         """Its one column, or else the prompt's and the response's."""
