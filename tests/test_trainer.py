@@ -297,6 +297,34 @@ def test_n6_a_nan_gradient_is_skipped_and_a_run_of_them_stops_the_run(recipe):
         with pytest.raises(covey.RunError, match="not finite in 3 updates in a row"):
             poisoned_update()
         assert all(tensor.isfinite().all() for _, tensor in policy.weights().tensors)
+        policy.restore(policy.state().values)  # a run that is resumed gets another try
+        assert policy.update([groups], step=1)["actor/skipped_updates"].value == 0
+
+
+@pytest.mark.parametrize("poisoned", [(0, 1), (1, 2), (2, 3)])
+def test_n6_no_update_follows_the_one_that_reaches_the_limit(recipe, poisoned):
+    with tiny.assembled(recipe, "optimizer.max_skipped_updates=2") as parts:
+        policy, groups, numbers = parts.roles.policy, parts.groups(), itertools.count()
+        weight = policy.optimizer.parameters["model.norm.weight"]
+        weight.register_hook(lambda grad: grad * math.nan if next(numbers) in poisoned else grad)
+        with pytest.raises(covey.RunError, match="not finite in 2 updates in a row"):
+            policy.update([groups] * 4, step=1)
+    assert policy.num_updates == policy.optimizer.state["model.norm.weight"].step == poisoned[0]
+
+
+def test_the_next_mini_batch_is_queued_before_the_results_of_the_last_are_read(recipe, monkeypatch):
+    events, download = [], devices.download
+
+    def noted(tensor):
+        read = download(tensor)
+        return lambda: events.append("read") or read()
+
+    with tiny.assembled(recipe) as parts:
+        policy, groups = parts.roles.policy, parts.groups()
+        policy.optimizer.parameters["model.norm.weight"].register_hook(lambda _: events.append("backward"))
+        monkeypatch.setattr(devices, "download", noted)
+        policy.update([groups[:1], groups[1:]], step=1)
+    assert events[:3] == ["backward", "backward", "read"]
 
 
 def test_n7_small_updates_add_up_in_the_master_weights():

@@ -4,7 +4,7 @@ import logging
 from bisect import bisect_left
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import nullcontext
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from itertools import groupby, pairwise
 from typing import NamedTuple, TypeVar
 
@@ -92,10 +92,10 @@ class MicroBatched:
         optimizer: Optimizer,
         lr: float,
         fills: Sequence[Column] = (),
-    ) -> Descent:
+    ) -> Callable[[], Descent]:
         """One optimiser step on a mini-batch. The model's outputs from before it go in the columns that it `fills`.
 
-        The host waits for the device once, when only the optimiser's own work is left.
+        The function waits for the results. Until it is called, the host is free to queue the next mini-batch.
         """
         columns = {name: devices.upload(stack(groups, name), self.device) for name in needs}
 
@@ -113,15 +113,20 @@ class MicroBatched:
         read_totals = devices.download(self.team.batch.sum(_totals(shares)))
         read_outputs = devices.download(self._joined(seen, groups)) if fills else None
         flops = self._arithmetic.count(_samples(groups), shares_prompts=isinstance(self.model, Packed))
-        grad_norm = optimizer.step(lr)
+        read_norm, names = optimizer.begin_step(lr), list(shares[0])
 
-        metrics = {"skipped_updates": summed(int(grad_norm is None))}
-        if grad_norm is not None:
-            # Each is a figure for this whole mini-batch. The step then averages its updates.
-            metrics |= {name: Stat(total) for name, total in zip(shares[0], read_totals().tolist(), strict=True)}
-            metrics["grad_norm"] = Stat(grad_norm)
-        filled = unstack(groups, dict(zip(fills, read_outputs(), strict=True))) if read_outputs else groups
-        return Descent(filled, metrics, flops)
+        @cache
+        def finish() -> Descent:
+            grad_norm = read_norm()
+            metrics = {"skipped_updates": summed(int(grad_norm is None))}
+            if grad_norm is not None:
+                # Each is a figure for this whole mini-batch. The step then averages its updates.
+                metrics |= {name: Stat(total) for name, total in zip(names, read_totals().tolist(), strict=True)}
+                metrics["grad_norm"] = Stat(grad_norm)
+            filled = unstack(groups, dict(zip(fills, read_outputs(), strict=True))) if read_outputs else groups
+            return Descent(filled, metrics, flops)
+
+        return finish
 
     def descend_each(
         self,
@@ -137,10 +142,11 @@ class MicroBatched:
             return loss(outputs[0], columns, counts)
 
         with optimizer.summing():
-            return [
+            queued = [
                 self.descend(groups, needs, partial(loss_of, counts=counts_of(groups)), optimizer, lr)
                 for groups in filter(has_tokens, minibatches)
             ]
+        return [finish() for finish in queued]
 
     def utilization(self, flops: int, seconds: float) -> Stat:
         return Stat(flops / seconds / self.team.ranks.size / devices.peak_flops(self.device, self.model.model.dtype))

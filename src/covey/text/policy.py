@@ -1,6 +1,6 @@
 """The roles that score tokens with a language model: the policy that learns, and the reference that does not."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import nullcontext
 
 import torch
@@ -59,27 +59,27 @@ class Policy(TextLearner):
                 first = _by_draw(self._worth_running(minibatches[0]))
                 later = _by_draw(group for groups in minibatches[1:] for group in self._worth_running(groups))
                 known |= _by_draw(self.annotate([group for draw, group in later.items() if draw not in first]))
-        flops = 0
+        queued: list[Callable[[], Descent]] = []
         with timed("update_actor", metrics), self.optimizer.summing():
-            for index, groups in enumerate(minibatches):
-                descent = self._update([known[draw] for draw in _by_draw(groups)], lr, index == 0, metrics)
-                flops += descent.flops
-                if index == 0:
-                    # Only these columns are taken, since a correction's are for that one update.
-                    for draw, group in _by_draw(descent.groups).items():
-                        old = {name: values for name, values in group.columns.items() if name in OLD_COLUMNS}
-                        known[draw] = known[draw].with_columns(old)
+            for groups in minibatches:
+                draws = _by_draw(groups)
+                if queued and draws.keys() & _by_draw(minibatches[0]):  # only then is there cause to wait for the first
+                    known |= _with_old(known, queued[0]().groups)
+                queued.append(self._update([known[draw] for draw in draws], lr, not queued, metrics))
+        descents = [finish() for finish in queued]
+        known |= _with_old(known, descents[0].groups if descents else ())
+        metrics += [prefixed("actor/", descent.metrics) for descent in descents]
         metrics.append({"actor/kl_coef": Stat(self._loss.settings.kl_coef)})
         scored = [group for group in known.values() if Column.OLD_LOGPROB in group.columns]
-        return self._finish(step, lr, flops, metrics) | starting_metrics(scored)
+        return self._finish(step, lr, sum(descent.flops for descent in descents), metrics) | starting_metrics(scored)
 
-    def _update(self, groups: TextGroups, lr: float, is_first: bool, metrics: list[Metrics]) -> Descent:
+    def _update(self, groups: TextGroups, lr: float, is_first: bool, metrics: list[Metrics]) -> Callable[[], Descent]:
         if self._correction:
             earlier = {name for group in groups for name in group.metrics}
             groups = self._correction.annotate(self.model.annotate(groups, Column.CURRENT_LOGPROB))
             metrics += [{name: stat for name, stat in g.metrics.items() if name not in earlier} for g in groups]
             if not has_tokens(groups):
-                return Descent([], {}, 0)
+                return lambda: Descent([], {}, 0)
         counts, groups = counts_of(groups), self._worth_running(groups)
 
         def loss_of(outputs: Outputs, columns: Columns) -> Loss:
@@ -88,13 +88,10 @@ class Policy(TextLearner):
 
         needs = self._loss.needs if _have_old(groups) else self._loss.needs - {Column.OLD_LOGPROB}
         fills = OLD_COLUMNS if is_first and not _have_old(groups) else ()
-        descent = self.model.descend(groups, needs, loss_of, self.optimizer, lr, fills)
+        finish = self.model.descend(groups, needs, loss_of, self.optimizer, lr, fills)
         # A skipped group's ratios are not known, so a mean that needs them is of the tokens that ran.
         scale = counts.num_tokens / counts_of(groups).num_tokens
-        of_ratios = self._loss.traits.ratio_metrics
-        means = {name: Stat(stat.total * scale) for name, stat in descent.metrics.items() if name in of_ratios}
-        metrics.append(prefixed("actor/", descent.metrics | means))
-        return descent
+        return lambda: _scaled(finish(), self._loss.traits.ratio_metrics, scale)
 
     def _worth_running(self, groups: TextGroups) -> TextGroups:
         """If every group is tied, the smallest runs. That gives AdamW its gradient of 0, and the step its metrics."""
@@ -106,6 +103,19 @@ class Policy(TextLearner):
 
 def _by_draw(groups: Iterable[Group[TextSample]]) -> dict[int, Group[TextSample]]:
     return {group.draw.index: group for group in groups}
+
+
+def _with_old(known: Mapping[int, Group[TextSample]], updated: TextGroups) -> dict[int, Group[TextSample]]:
+    """Only these columns are taken, since a correction's are for that one update."""
+    return {
+        draw: known[draw].with_columns({name: group.columns[name] for name in OLD_COLUMNS if name in group.columns})
+        for draw, group in _by_draw(updated).items()
+    }
+
+
+def _scaled(descent: Descent, names: Collection[str], scale: float) -> Descent:
+    means = {name: Stat(stat.total * scale) for name, stat in descent.metrics.items() if name in names}
+    return descent._replace(metrics=descent.metrics | means)
 
 
 def _have_old(groups: TextGroups) -> bool:

@@ -9,7 +9,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -117,6 +117,7 @@ class Optimizer:
         if keeps_sums:
             self._sums.allocate()
         self._skipped_in_a_row = 0
+        self._unchecked: Callable[[], float | None] | None = None  # the last step's outcome
         self.num_updates = 0  # begun in this process
         for name, parameter in parameters.items():
             parameter.register_post_accumulate_grad_hook(partial(self._sums.collect, name))
@@ -129,6 +130,7 @@ class Optimizer:
         self._sums.allocate()
         try:
             yield
+            self._check_last_step()
             devices.Mark(self.device).wait()
         finally:
             self.drop_gradients()
@@ -140,23 +142,37 @@ class Optimizer:
         for parameter in self.parameters.values():
             parameter.grad = None
 
-    @torch.no_grad()
     def step(self, lr: float, every_parameter: bool = False) -> float | None:
         """Apply the gradients since the last call. Returns their norm before clipping, or None if it is not finite.
 
         In that case the weights and moments stay as they were. As in torch, so do those of a parameter that got no
         gradient, unless the step is for `every_parameter`.
         """
-        grads = self._sums.take(every_parameter)
-        norm = self._apply(grads, lr) if grads else 0.0
+        outcome = self.begin_step(lr, every_parameter)
+        self._check_last_step()
+        return outcome()
 
-        self._skipped_in_a_row = 0 if math.isfinite(norm) else self._skipped_in_a_row + 1
-        if self._skipped_in_a_row >= self.settings.max_skipped_updates:
-            raise RunError(
-                f"The gradient was not finite in {self._skipped_in_a_row} updates in a row, which is the limit in "
-                f"{self._section}.max_skipped_updates. Try a lower {self._section}.lr, or system.dtype=float32."
-            )
-        return norm if math.isfinite(norm) else None
+    @torch.no_grad()
+    def begin_step(self, lr: float, every_parameter: bool = False) -> Callable[[], float | None]:
+        """Queue a `step`, so that the host can go on to the next passes. The function waits for its result.
+
+        If too many have been skipped, the error comes from the next step, or at the end of `summing`.
+        """
+        self._check_last_step()
+        grads = self._sums.take(every_parameter)
+        read_norm = self._apply(grads, lr) if grads else lambda: torch.zeros(())
+
+        @cache
+        def outcome() -> float | None:
+            if math.isfinite(norm := read_norm().item()):
+                self._skipped_in_a_row = 0
+                return norm
+            self._skipped_in_a_row += 1
+            self.num_updates -= 1
+            return None
+
+        self._unchecked = outcome
+        return outcome
 
     def training_state(self) -> State:
         moments = {
@@ -185,7 +201,15 @@ class Optimizer:
         self._skipped_in_a_row = values["skipped_in_a_row"]
         load_into(self.parameters, ((name, state.master) for name, state in self.state.items()))
 
-    def _apply(self, grads: Mapping[str, Tensor], lr: float) -> float:
+    def _check_last_step(self) -> None:
+        outcome, self._unchecked = self._unchecked, None
+        if outcome and outcome() is None and self._skipped_in_a_row >= self.settings.max_skipped_updates:
+            raise RunError(
+                f"The gradient was not finite in {self._skipped_in_a_row} updates in a row, which is the limit in "
+                f"{self._section}.max_skipped_updates. Try a lower {self._section}.lr, or system.dtype=float32."
+            )
+
+    def _apply(self, grads: Mapping[str, Tensor], lr: float) -> Callable[[], Tensor]:
         """A guarded kernel clips, and holds back if the norm is not finite, so the host need not see the norm first."""
         norm, most = self._norm(grads), self.settings.max_grad_norm
         read_norm = devices.download(norm)
@@ -200,9 +224,7 @@ class Optimizer:
             self._in_place(grads, partial(descend, found_inf=(~norm.isfinite()).float()))
         elif read_norm().isfinite():
             (self._stream if self.on_host else self._in_place)(grads, descend)
-        found = read_norm().item()
-        self.num_updates -= not math.isfinite(found)
-        return found
+        return read_norm
 
     def _norm(self, grads: Mapping[str, Tensor]) -> Tensor:
         """Of the whole gradient, so that all ranks clip alike, and skip together."""
