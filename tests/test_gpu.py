@@ -1,11 +1,13 @@
 """The whole loop on a CUDA device: bf16, compiled layers, graphs and Triton kernels."""
 
+import copy
 import re
 import statistics
 
 import pytest
 import torch
 import torch.distributed as dist
+from diffusers.models.transformers.transformer_wan import WanTransformerBlock
 
 import covey
 import fake_devices
@@ -18,6 +20,7 @@ from covey.ranks import PATIENCE
 from covey.text.engine.runner import Runner
 from covey.text.parity import fast_path_obstacle, vocabulary_of
 from covey.training import trials
+from covey.training.layers import compile_layers
 
 pytestmark = pytest.mark.gpu
 
@@ -155,6 +158,27 @@ def test_compiled_bf16_gradients_are_close_to_the_plain_fp32_ones(tmp_path):
             moments.append({name: state.exp_avg.cpu() for name, state in parts.roles.policy.optimizer.state.items()})
     for name, expected in moments[1].items():
         assert (moments[0][name] - expected).norm() < 0.05 * expected.norm(), name
+
+
+def test_a_wide_compiled_block_has_the_right_gradients_in_one_version_for_any_length():
+    """The compiler fuses more from 4,096 tokens and 5 million values, which no tiny model reaches."""
+    torch.manual_seed(0)
+    with torch.device("cuda"):
+        block = WanTransformerBlock(dim=1024, ffn_dim=256, num_heads=8, cross_attn_norm=True)
+        images, text, time = (torch.randn(1, length, 1024, requires_grad=True) for length in (6145, 19, 6))
+    compiled, versions = copy.deepcopy(block), set()
+    compile_layers([compiled])
+
+    def gradients(module, length):
+        output = module(images[:, :length].clone(memory_format=torch.contiguous_format), text, time, None)
+        return torch.autograd.grad(output.square().mean(), list(module.parameters()))
+
+    for length in (6145, 1001):
+        found, expected = gradients(compiled, length), gradients(block, length)
+        for (name, _), one, other in zip(block.named_parameters(), found, expected, strict=True):
+            assert (one - other).norm() < 1e-2 * other.norm(), name
+        versions.add(torch._dynamo.utils.counters["stats"]["unique_graphs"])
+    assert len(versions) == 1
 
 
 def test_tf32_does_not_push_a_model_off_the_fast_path(monkeypatch):

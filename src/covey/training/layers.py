@@ -6,6 +6,7 @@ from functools import partial
 
 import torch
 import torch._dynamo
+import torch._inductor
 import torch.fx.experimental._config
 from torch import nn
 
@@ -14,13 +15,17 @@ from covey import devices
 # Layers of one class share their compiled versions. There are four uses (update, scoring, prompt fill and decoding),
 # for each kind of attention that the model has; torch's default limit of 8 would leave no room.
 MOST_COMPILED_VERSIONS = 64
+# From torch 2.10, this joins a norm's sum over features with its weight's sum over tokens. That gives Wan's blocks
+# wrong gradients (pytorch/pytorch#193061), and compiles a layer again whenever the number of tokens crosses a limit.
+MIXED_REDUCTIONS = "triton.mix_order_reduction"
 
 
 def compile_layers(layers: Sequence[nn.Module]) -> None:
     """One layer is compiled, on first use and for any number of tokens, and the rest reuse its code."""
     set_compiler_options()
+    options = {MIXED_REDUCTIONS: False} if MIXED_REDUCTIONS in torch._inductor.list_options() else None
     for layer in layers:
-        layer.compile(dynamic=True)
+        layer.compile(dynamic=True, options=options)
 
 
 def set_compiler_options() -> None:
