@@ -37,7 +37,7 @@ def noise_of(parts, group):
         pytest.param(ON_GPU, id="gpu", marks=pytest.mark.gpu),
     ],
 )
-@pytest.mark.parametrize("sampler_images", [8, 2])
+@pytest.mark.parametrize("sampler_images", [8, 2, 1])
 def test_f1_every_ratio_starts_inside_a_clip_of_1e_5(recipe, machine, sampler_images):
     sizes = ("sampling.n=8", f"system.sampler_images={sampler_images}", "system.micro_batch_images=2")
     adapter = ("lora.rank=4", "lora.targets=[to_q, to_v, add_k_proj, img_mlp.net.2]", "system.recompute=true")
@@ -60,10 +60,12 @@ def test_f1_every_ratio_starts_inside_a_clip_of_1e_5(recipe, machine, sampler_im
     assert deviations == {f"actor/ratio_deviation/step_{step}": 0 for step in range(3)}
     sampled = stack(groups, Column.SAMPLER_LOGPROB)
     assert sampled.dtype == replayed.dtype == groups[0].samples[0].latents.dtype == torch.float32
-    assert (replayed - sampled).abs().max() < 1e-5
-    if sampler_images == 2:  # with the same shapes, to the last bit
+    if sampler_images >= 2:  # trained steps have the trainer's shapes, so they agree to the last bit
         assert torch.equal(replayed, sampled)
         assert metrics["perf/replayed_images"].value == 0
+    else:  # in bf16, other shapes can round by more than the clip, which is why there is an old pass
+        assert (replayed - sampled).abs().max() < (1e-3 if machine else 1e-5)
+        assert metrics["perf/replayed_images"].value > 0
 
 
 def test_f1_a_deviation_of_1e_7_shows_in_the_log(recipe, capsys):

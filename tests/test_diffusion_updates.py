@@ -94,7 +94,8 @@ def plain_updates(recipe, start, minibatches, kl_coef):
     [
         ((), 0, [3], 0),
         ((*LORA, "system.recompute=true", "system.micro_batch_images=3", "train.passes=2"), 0.5, [], 0),
-        ((*LORA, "system.sampler_images=4", "system.micro_batch_images=2"), 0, [], 8),
+        ((*LORA, "system.sampler_images=4", "system.micro_batch_images=2"), 0, [], 0),
+        ((*LORA, "system.sampler_images=2", "system.micro_batch_images=4"), 0, [], 8),
         (LORA, 0, [2, 3], 0),  # a mini-batch with nothing to learn, on which AdamW's momentum still moves the weights
         (LORA, 0, [0, 1], 8),  # and none on which to check the sampler
     ],

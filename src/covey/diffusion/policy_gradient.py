@@ -16,6 +16,7 @@ from covey.algorithms.corrections import accepted
 from covey.algorithms.flow import Terms, flow_dppo, flow_grpo, gaussian_kl, grpo_guard, image_mean
 from covey.diffusion.policy import Descent, Objective, Tally
 from covey.diffusion.replay import Found, Replay, Replayed, steps_of
+from covey.diffusion.sampler import trained_batch_size
 from covey.diffusion.samples import DiffusionGroup, DiffusionGroups
 from covey.ranks import Ranks
 from covey.recipe import Recipe
@@ -26,10 +27,10 @@ _Active = dict[int, DiffusionGroup]  # by draw: a step's groups that have someth
 
 
 class PolicyGradient(Objective):
-    def __init__(self, recipe: Recipe, replay: Replay, sampler_images: int | None = None) -> None:
-        """`sampler_images` is the sampler's batch size for trained steps, unless it follows the trainer's."""
+    def __init__(self, recipe: Recipe, replay: Replay, assumed_size: int | None = None) -> None:
+        """A sampler in another pool cannot know the trainer's batch size, and takes it to be `assumed_size`."""
         self._settings, self._kl_coef, self._correction = recipe.diffusion, recipe.algorithm.kl_coef, recipe.correction
-        self._replay, self._sampler_images = replay, sampler_images
+        self._recipe, self._replay, self._assumed_size = recipe, replay, assumed_size
 
     def annotate(self, groups: DiffusionGroups) -> list[DiffusionGroup]:
         found = iter(self._replay.columns([group for group in groups if not _has_old(group)]))
@@ -54,7 +55,8 @@ class PolicyGradient(Objective):
         taught = _taught(groups, filled)
         metrics = self._descend(groups, taught, found := Found(taught, self._replay.denoiser))
         seen = [_with_old(group, *columns) for group, columns in zip(taught, found.joined(), strict=True)]
-        metrics |= self._fill_old(filled, seen, size == (self._sampler_images or planned_size), version)
+        samplers_size = trained_batch_size(self._recipe, self._assumed_size or planned_size)
+        metrics |= self._fill_old(filled, seen, size == samplers_size, version)
         active |= filled
         return metrics
 

@@ -42,6 +42,11 @@ def plain_batch_size(recipe: Recipe, num_tokens: int) -> int:
     return recipe.system.sampler_images or max(1, TOKENS_PER_PLAIN_PASS // num_tokens)
 
 
+def trained_batch_size(recipe: Recipe, trainers_size: int) -> int:
+    """Never more than the trainer's: a larger size rounds differently, so it would cost an old pass."""
+    return min(recipe.system.sampler_images or trainers_size, trainers_size)
+
+
 class DiffusionSampler:
     def __init__(
         self,
@@ -137,7 +142,7 @@ class DiffusionSampler:
             if draw.validation:
                 walk.advance([start + size for start in starts], batch_size, noisy=True)
             else:
-                parts = batches(draw.n, recipe.system.sampler_images or self._passes.batch_size)
+                parts = batches(draw.n, trained_batch_size(recipe, self._passes.batch_size))
                 window = Window(*map(torch.cat, zip(*(walk.trained_steps(part, size) for part in parts), strict=True)))
         walk.advance([settings.steps] * draw.n, batch_size)
         return starts, window

@@ -43,6 +43,6 @@ class SystemSettings(Section):
     micro_batch_images: PositiveInt | None = None
     """Images in each pass of a diffusion trainer. By default, enough to keep the device busy."""
     sampler_images: PositiveInt | None = None
-    """Images denoised at once. By default, trained steps take the trainer's size, which saves it an old pass."""
+    """The most images denoised at once. Trained steps take the trainer's size if that is less, to save an old pass."""
     attention: str | Annotated[list[str], Field(min_length=1)] = "native"
     """For diffusion: a Diffusers attention backend, or a list to try in turn. If none works, the run stops."""

@@ -176,7 +176,7 @@ def _objective(spec: Spec, training: Training, reference: Denoiser | None, passe
         assert reference
         return Dpo(recipe, trainer, reference)
     from_afar = planning.wanted_batch_size(spec) if "sampler" in recipe.cluster.pools else None
-    return PolicyGradient(recipe, _replay(spec, trainer, passes), recipe.system.sampler_images or from_afar)
+    return PolicyGradient(recipe, _replay(spec, trainer, passes), from_afar)
 
 
 def _replay(spec: Spec, denoiser: Denoiser, passes: Passes) -> Replay:
