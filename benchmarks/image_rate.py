@@ -39,6 +39,8 @@ def parse_arguments() -> argparse.Namespace:
     arguments = parser.parse_intermixed_args()
     if arguments.prompts < 2 or arguments.prompts % 2 or arguments.steps < 2:
         parser.error("--prompts must be even, and --steps at least 2")
+    if arguments.memory_gb <= 0:
+        parser.error("--memory-gb must be above 0")
     if not all(override.startswith(("system.", PROFILE)) for override in arguments.overrides):
         parser.error(f"only settings under `system`, and {PROFILE}N, may be given: the others would change the work")
     if any(override.startswith(PROFILE) for override in arguments.overrides) and not arguments.work:
@@ -84,7 +86,8 @@ def check_work(steps: list[Step], run: Path) -> None:
 
 def report(steps: list[Step], card: str, arguments: argparse.Namespace) -> None:
     """The first step warms up. A profiled one is slow, and counts only if there is no other."""
-    steady = [step for step in steps[1:] if f"{PROFILE}{step['step']:.0f}" not in arguments.overrides] or steps[1:]
+    unprofiled = [step for step in steps[1:] if f"{PROFILE}{step['step']:.0f}" not in arguments.overrides]
+    steady = unprofiled or steps[1:]
 
     def median(name: str) -> float:
         return statistics.median(step[name] for step in steady)
@@ -92,6 +95,8 @@ def report(steps: list[Step], card: str, arguments: argparse.Namespace) -> None:
     count, seconds = median("perf/total_num_images"), median("seconds")
     floor = count * statistics.mean(image_operations(SHAPES[arguments.shape], n) for n in TEXT_LENGTHS) / FLOPS
     print(f"\n{count / seconds:.3f} images/s on {card}: {count:.0f} images in a steady step of {seconds:.1f} s")
+    if not unprofiled:
+        print("  The only steady step was profiled, which slows it.")
     phases = {phase: median(f"timing_s/{phase}") for phase in PHASES}
     phases["the rest"] = seconds - sum(phases.values())
     print("  phases, in seconds: " + ", ".join(f"{phase} {value:.1f}" for phase, value in phases.items()))

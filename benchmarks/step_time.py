@@ -73,6 +73,8 @@ def parse_arguments() -> argparse.Namespace:
         parser.error("--prompts must be a multiple of 4")
     if any(count is not None and count < 2 for count in (arguments.steps, arguments.trl_steps)):
         parser.error("each run needs at least 2 steps")
+    if arguments.memory_gb is not None and arguments.memory_gb <= 0:
+        parser.error("--memory-gb must be above 0")
     if not all(override.startswith(("system.", PROFILE)) for override in arguments.overrides):
         parser.error(f"only settings under `system`, and {PROFILE}N, may be given: the others would change the work")
     if any(override.startswith(PROFILE) for override in arguments.overrides) and not arguments.work:

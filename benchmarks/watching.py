@@ -73,4 +73,5 @@ def timed_steps(
         alarm.cancel()
         memory.done.set()
     if process.returncode:
-        print(f"The trainer ended with status {process.returncode}.")
+        cause = f", at its --timeout of {timeout:g} s" if time.perf_counter() - started >= timeout else ""
+        print(f"The trainer ended with status {process.returncode}{cause}.")
