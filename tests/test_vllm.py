@@ -1,7 +1,11 @@
 """What is particular to vLLM as the sampler. `test_samplers.py` has the contract that it shares with the others."""
 
 import logging
+import multiprocessing
+import queue
 import statistics
+import threading
+import time
 from contextlib import suppress
 from importlib.util import find_spec
 
@@ -14,6 +18,7 @@ import transformers
 import covey
 import tiny
 from covey.backends.vllm import staging, support
+from covey.backends.vllm.watching import Watched
 from covey.compat import translate
 from covey.recipe import load_recipe
 from covey.recipe.model import LoraSettings
@@ -154,11 +159,30 @@ def test_wrong_engine_options_are_named(recipe, options, message):
         covey.train(recipe, [f"system.engine_options={options}"])
 
 
+def test_a_watched_call_gives_its_result_or_its_error_and_ends_with_the_process():
+    process = multiprocessing.get_context("spawn").Process(target=time.sleep, args=[999], daemon=True)
+    process.start()
+    answers = queue.Queue()
+    watched = Watched(answers, [process])
+    watched.put(item=7)
+    assert watched.get() == 7
+    with pytest.raises(queue.Empty):
+        watched.get_nowait()
+    threading.Timer(0.3, process.kill).start()
+    for call in (watched.get, watched.get_nowait):
+        with pytest.raises(ChildProcessError):
+            call()
+    answers.put(None)  # which ends the thread that still waits
+    process.join()
+
+
 @needs_vllm
-def test_its_death_stops_the_run(recipe):
+@pytest.mark.parametrize("while_awaited", [False, True])
+def test_its_death_stops_the_run(recipe, while_awaited):
     with tiny.assembled(recipe) as parts:
         parts.sample(parts.plan.draws(1))
         for process in vllms_processes():
-            process.kill()
+            process.suspend()
+            threading.Timer(while_awaited * 1.0, process.kill).start()
         with pytest.raises(covey.RunError, match="vLLM's process has died"):
             parts.sample(parts.plan.draws(2))

@@ -112,7 +112,7 @@ class VllmGenerator:
     def _watching(self) -> Iterator[None]:
         try:
             yield
-        except EngineDeadError:
+        except (EngineDeadError, ChildProcessError):
             self._is_awake = False
             raise RunError(
                 "vLLM's process has died. If it ran out of memory, lower gpu_memory_utilization in "

@@ -11,6 +11,7 @@ from typing import Any
 from covey import devices
 from covey.backends.vllm.staging import staged_model
 from covey.backends.vllm.support import ADAPTER_RANKS, adapter_rank
+from covey.backends.vllm.watching import Watched
 from covey.errors import UserError
 from covey.text.models import CausalModel
 
@@ -51,7 +52,7 @@ def started(
             ) from None
         processes = set(multiprocessing.active_children()) - others
         try:
-            yield engine, Path(folder)
+            yield Watched(engine, processes), Path(folder)
         finally:
             engine.engine_core.shutdown()
             for process in processes:  # it kills one that is slow to end, but does not wait for the memory to be free
