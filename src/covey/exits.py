@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from types import FrameType
 from typing import NoReturn
 
+from covey import broken_packages
 from covey.errors import RunError, UserError, printable
 
 
@@ -19,6 +20,11 @@ def exit_status() -> Iterator[None]:
     except (UserError, RunError) as error:
         print(printable(f"Error: {error}"), file=sys.stderr)
         sys.exit(2 if isinstance(error, UserError) else 1)
+    except Exception as error:
+        if not (explanation := broken_packages.explain(error)):
+            raise
+        print(*map(printable, (f"Error: {explanation[0]}", explanation[1])), sep="\n", file=sys.stderr)
+        sys.exit(2)
     finally:
         for number, handler in handlers.items():
             signal.signal(number, handler)

@@ -19,6 +19,7 @@ from multiprocessing.connection import Connection
 from pkgutil import resolve_name
 from typing import Any
 
+from covey import broken_packages
 from covey.doctor.findings import REPORT_IT, Finding, Status, gist, problem
 from covey.errors import UserError
 from covey.run import children, heap
@@ -128,5 +129,7 @@ def _perform(check: Check) -> tuple[Finding, bool]:
     except UserError as error:
         return problem(str(error)), False
     except Exception as error:  # drivers and compilers raise errors of every kind
+        if explanation := broken_packages.explain(error):
+            return Finding(Status.PROBLEM, *explanation), False
         traceback.print_exc()
         return Finding(Status.FAILED, gist(error), check.fix), False

@@ -3,6 +3,7 @@
 from importlib import import_module
 from importlib.util import find_spec
 
+from covey import broken_packages
 from covey.doctor.findings import Finding, Status, gist
 from covey.doctor.installation import INSTALL_TORCH, REMOVE_TORCHVISION, installed
 from covey.run import heap
@@ -15,6 +16,8 @@ def torch() -> Finding:
         with heap.importing():
             module = import_module("torch")
     except Exception as error:  # it loads native libraries, and vendors' plug-ins
+        if explanation := broken_packages.explain(error):
+            return Finding(Status.PROBLEM, *explanation)
         cause = f" It was caused by {gist(error.__cause__)}" if error.__cause__ else ""
         return Finding(Status.PROBLEM, f"torch cannot be imported. {gist(error)}{cause}", INSTALL_TORCH)
     version = str(module.__version__)  # the parent could not unpickle torch's own kind of string without torch
