@@ -41,7 +41,7 @@ class DistillationSettings(Section):
     clamp: PositiveFloat | None = None
     """That KL is kept within this distance of 0."""
     as_advantage: bool = False
-    """Give the policy loss the negated KL as an advantage, and do not descend the KL itself."""
+    """Give the policy loss the negated KL as an advantage, and do not descend the KL itself. It needs `k1`."""
     use_rewards: bool = True
     """Add the usual policy loss, from the rewards."""
     coef: NonNegativeFloat = 1.0
@@ -60,4 +60,9 @@ class DistillationSettings(Section):
             raise ValueError("all teachers but one need data_sources, to say which rows they teach")
         if self.teachers and self.estimator == "k1" and not self.as_advantage:
             raise ValueError("k1's own gradient ignores the teacher; set distillation.as_advantage=true, or use k3")
+        if self.teachers and self.estimator != "k1" and self.as_advantage:
+            raise ValueError(
+                f"as an advantage, {self.estimator} also lowers the tokens that the teacher finds likelier; "
+                "set distillation.estimator=k1, or distillation.as_advantage=false"
+            )
         return self
