@@ -210,6 +210,7 @@ def test_the_tool_loop(play, chat):
         "num_turns/mean": 6,
         "tools/calls/mean": 3,
         "tools/errors": 2,
+        "tools/failed_ratio": 1 / 3,
         "tools/timeouts": 0,
         "tools/malformed": 2,
     }

@@ -18,7 +18,7 @@ from covey.report.settings import Settings, uses_rewards
 
 REWARD, ENTROPY, SAMPLER_KL = "critic/score/mean", "actor/entropy", "rollout_corr/k3_kl"
 CUT_OFF, NO_ANSWER, ACCURACY = "response_length/clip_ratio", "reward/no_answer/mean", "reward/acc/mean"
-STALENESS = "training/off_policy/trajectory_staleness"
+STALENESS, FAILED_CALLS = "training/off_policy/trajectory_staleness", "tools/failed_ratio"
 MAIN_RESULT = re.compile(r"val-core/.*/mean@\d+|val/loss")
 
 PATIENCE = 5  # steps that a sign must last, since one batch of prompts may be odd
@@ -29,7 +29,10 @@ _LATENT_GAP = "rollout_corr/logprob_abs_diff_mean"
 _OPTIMIZERS = {"actor": "optimizer", "critic": "critic_optimizer"}
 # How far each may rise, in nats a token or a denoising step. Healthy runs stay an order of magnitude below.
 _KL_LIMITS = {"actor/kl_loss": 1.0, "actor/reward_kl_penalty": 1.0, "actor/reference_kl": 1.0, "actor/ppo_kl": 0.2}
-_WATCHED = (REWARD, ENTROPY, CUT_OFF, NO_ANSWER, "train/loss", "actor/grad_norm", "critic/grad_norm", *_KL_LIMITS)
+_WATCHED = (
+    *(REWARD, ENTROPY, CUT_OFF, NO_ANSWER, FAILED_CALLS),
+    *("train/loss", "actor/grad_norm", "critic/grad_norm", *_KL_LIMITS),
+)
 
 
 class Diagnosis(NamedTuple):
@@ -106,6 +109,7 @@ class Watch:
             self._no_signal(),
             self._cut_off(),
             self._no_answers(),
+            self._failing_tools(),
             self._entropy_collapse(),
             self._kl_blow_up(),
             *map(self._gradient_blow_up, _OPTIMIZERS),
@@ -230,6 +234,18 @@ class Watch:
             "Ask in the prompt for the format that it looks for, or accept more: with reward.gsm8k_rule=lenient, "
             "reward.math_rule=math-verify, or your own reward.function.",
             "unanswered",
+        )
+
+    def _failing_tools(self) -> Diagnosis | None:
+        """A model gets many of its first calls wrong, but seldom all of them."""
+        if not (shares := self._series[FAILED_CALLS].lasting(PATIENCE, lambda share: share > 0.95)):
+            return None
+        return Diagnosis(
+            "tools",
+            "Nearly every tool call fails",
+            f"In the last {len(shares)} steps that had any, {_mean(shares):.0%} raised, were overdue or named no tool, "
+            "so the model may learn to do without them.",
+            f"Read their replies in the samples. Mend the tool, or raise {self._named('episode.tool_timeout')}.",
         )
 
     def _entropy_collapse(self) -> Diagnosis | None:

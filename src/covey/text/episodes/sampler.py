@@ -111,5 +111,7 @@ def _metrics(record: Record, has_tools: bool) -> Metrics:
         **spread("tools/calls", [len(outcomes)]),
         **spread("tools/seconds", [outcome.seconds for outcome in outcomes if outcome.fault != "unknown"]),
     }
+    if outcomes:
+        metrics["tools/failed_ratio"] = Stat(sum(bool(outcome.fault) for outcome in outcomes), len(outcomes))
     own = [{f"tools/{o.name}/{name}": Stat(value) for name, value in o.reply.metrics.items()} for o in outcomes]
     return merge([metrics, *own])
