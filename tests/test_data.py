@@ -1,6 +1,7 @@
 """Reading rows, encoding prompts, and the order in which they are drawn."""
 
 import json
+import re
 from collections import Counter
 from pathlib import Path
 
@@ -142,6 +143,8 @@ def test_each_epoch_draws_rows_once_in_an_order_of_its_own(recipe):
         ("reward.function=null", "no built-in reward fits the data_source 'tiny'"),
         ("model.chat_template={{ raise_exception('no') }}", "line 1: the chat template failed"),
         ("model.chat_template={{ '' }}", "empty prompt"),
+        ("model.chat_template=template.jinja", r"(?s)model.chat_template.*every prompt would be this text.*cat FILE"),
+        ("model.chat_template={{ 'why' }}", "line 1: the chat template leaves out every message whose role is 'user'"),
         ("sampling.max_response_length=500", "may reach 531. The model trains on up to 512"),
         ("system.cache_tokens=40", "may reach 47. system.cache_tokens is only 40"),
         ("data.val_files=gsm8k/test.parquet", "does not exist. `covey data gsm8k` prepares"),
@@ -158,6 +161,39 @@ def test_a_message_that_the_template_would_drop_is_refused(recipe, tmp_path):
     picky = "<s>{% for m in messages if m.role == 'user' %}{{ m.content }}{% endfor %}"
     with pytest.raises(covey.UserError, match="line 1: the chat template leaves out the message whose role is 'User'"):
         plan_of(recipe, f"model.chat_template={picky}")
+
+
+@pytest.mark.parametrize(
+    ("body", "is_dropped"),
+    [
+        ("{% if m.role != 'system' %}{{ m.content }}{% endif %}", True),
+        ("{{ m.content | replace('be', '') | trim }}", False),
+        ("{{ m.content | tojson }}", False),
+        ("{{ raise_exception('no') if 'covey' in m.content else m.content }}", False),
+    ],
+)
+def test_a_dropped_system_message_is_pointed_out_and_an_edited_one_is_not(recipe, tmp_path, caplog, body, is_dropped):
+    chat = [{"role": "system", "content": 'be "brief" '}, {"role": "user", "content": "why?"}]
+    (tmp_path / "train.jsonl").write_text('{"prompt": "why?"}\n' * 3 + json.dumps({"prompt": chat}))
+    plan_of(recipe, "model.chat_template={% for m in messages %}\n" + body + "{% endfor %}")
+    assert ("line 4: the chat template leaves out every message whose role is 'system'" in caplog.text) == is_dropped
+
+
+@pytest.mark.parametrize(
+    ("columns", "overrides", "notices"),
+    [
+        ({"Image": "a.png"}, [], ["The column 'Image' is not read. .*line 1 is .* media.image_key"]),
+        ({"audio_path": "a.wav"}, [], ["The column 'audio_path' is not read. .* media.audio_key"]),
+        ({"image_path": "a.png", "images": []}, [], []),
+        ({"image": "a.png"}, ["data.extra_keys=[image]"], []),
+        ({"image_quality": 3}, [], []),
+    ],
+)
+def test_media_under_another_name_are_pointed_out(recipe, tmp_path, caplog, columns, overrides, notices):
+    (tmp_path / "train.jsonl").write_text((json.dumps({"prompt": "why?", **columns}) + "\n") * 4)
+    plan_of(recipe, "data.val_files=[]", *overrides)
+    said = [message for message in caplog.messages if "is not read" in message]
+    assert all(re.match(*pair) for pair in zip(notices, said, strict=True))
 
 
 def test_the_lookup_tasks_validation_problems_are_unseen():

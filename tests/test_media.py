@@ -223,6 +223,7 @@ def test_an_image_is_seen_as_a_viewer_shows_it():
         ("what?", {"images": [picture(8, 8)]}, "has 0 <image> marks, but 'images' holds 1"),
         ([{"type": "image"}], {}, "has 1 <image> mark, but 'images' holds 0"),
         ("<image>", {"picture": picture(8, 8)}, "has an <image> mark, but no image for it"),
+        ("<image_1>", {"picture": picture(8, 8)}, "has an <image> mark, but no image for it"),
         ("<image_2><image_1>", {"images": [b"", b""]}, r"are numbered \[2, 1\]"),
         ("<image><image>", {"images": [picture(8, 8), picture(64, 64)[:200]]}, "image 2 cannot be decoded"),
         ("<image>", {"images": [b"<html>"]}, "image 1 cannot be decoded: it is in no known format"),

@@ -1,6 +1,7 @@
 """Fine-tuning and DPO, against plain Transformers on tokens that are spelt out by hand."""
 
 import json
+import re
 from pathlib import Path
 
 import pyarrow as pa
@@ -109,6 +110,21 @@ SPELT = [
     "<s><plan>user#two</s> <plan>assistant#[2</s>] <plan>user#and three</s> <plan>assistant#[it is 3</s>]",
     "<s>add,neg,<plan>user#sum</s> <plan>assistant#[?add x</s>] <plan>tool#5</s> <plan>assistant#[so?neg y</s>]",
 ]
+
+
+def test_what_the_template_hides_from_the_model_is_told(tmp_path, caplog):
+    spell(make_recipe(tmp_path, "sft", CONVERSATIONS))
+    assert "has `tools`" not in caplog.text
+    spell(make_recipe(tmp_path, "sft", CONVERSATIONS, "{% set tools = [] %}" + TEMPLATE))
+    assert "line 3 has `tools`, which the chat template ignores" in caplog.text
+    deaf = "{% set messages = messages | rejectattr('role', 'eq', 'tool') | list %}" + TEMPLATE
+    with pytest.raises(UserError, match="line 3: the chat template leaves out every message whose role is 'tool'"):
+        spell(make_recipe(tmp_path, "sft", CONVERSATIONS, deaf))
+
+
+def test_pairs_that_do_not_differ_are_pointed_out(tmp_path, caplog):
+    spell(make_recipe(tmp_path, "dpo", [{"prompt": "one", "chosen": "1", "rejected": side} for side in "21"]))
+    assert re.search("In 1 of 2 rows, such as .*line 2, the chosen and the rejected response are the same", caplog.text)
 
 
 def cross_entropy(model, _step=None, spelt=SPELT):

@@ -22,6 +22,7 @@ _FIXED_NAMES = (
     *("data_source", "reward_model", "extra_info", "agent_name", "negative_prompt"),
     *("chosen", "rejected", "tools", "enable_thinking"),
 )
+_MEDIA_ENDINGS = "s?(_(bytes|file|path|url)s?)?"  # of a column's name, after "image" or its kin
 
 
 def folded(name: object) -> str:
@@ -39,12 +40,16 @@ class _Layout(NamedTuple):
 
 
 class Columns:
-    def __init__(self, settings: DataSettings, media: MediaSettings, conversation_key: str | None = None) -> None:
+    def __init__(
+        self, settings: DataSettings, media: MediaSettings | None, conversation_key: str | None = None
+    ) -> None:
         """With a `conversation_key`, a row that lacks that column gets one made of its prompt and its answer."""
+        self._takes_media, media = media is not None, media or MediaSettings()
+        self._media_keys = {"image": media.image_key, "video": media.video_key, "audio": media.audio_key}
         self._settings, self._conversation_key = settings, conversation_key
         self.prompt_key = conversation_key or settings.prompt_key
         self._prompt_names = PROMPT_NAMES if settings.prompt_key == PROMPT_NAMES[0] else (settings.prompt_key,)
-        self._names = (*_FIXED_NAMES, media.image_key, media.video_key, media.audio_key)
+        self._names = (*_FIXED_NAMES, *self._media_keys.values())
         self._layouts: dict[tuple[str, ...], _Layout] = {}
         self._said: set[str] = set()
 
@@ -92,8 +97,10 @@ class Columns:
         else:
             prompt = _require(place, names, self._prompt_names, "Set data.prompt_key to the one that has the prompt.")
             answer = answer or (None if "reward_model" in found else _find(place, names, TRUTH_NAMES))
+        unread = [name for name in names if name not in (prompt, answer, *found.values(), *extra.values())]
+        if self._takes_media:
+            self._point_out_media(place, unread, [kind for kind, key in self._media_keys.items() if key not in found])
         if (answer and not settings.answer_key) or folded(prompt) in PROMPT_NAMES[1:]:
-            unread = [name for name in names if name not in (prompt, answer, *found.values(), *extra.values())]
             self._say(
                 logging.INFO,
                 f"The prompt is the column {prompt!r}" + f", and the answer is {answer!r}" * bool(answer) + ".",
@@ -102,6 +109,17 @@ class Columns:
         found[self.prompt_key] = prompt
         spare = () if answer or self._conversation_key else tuple(n for n in names if folded(n) in TRUTH_NAMES)
         return _Layout({name: given for name, given in found.items() if name != given}, answer, extra, spare)
+
+    def _point_out_media(self, place: str, unread: Sequence[str], lacking: Sequence[str]) -> None:
+        """A prompt need not have a mark, so nothing else would show that the model trains without its pictures."""
+        for kind in lacking:
+            if column := next((name for name in unread if re.fullmatch(kind + _MEDIA_ENDINGS, folded(name))), None):
+                self._say(
+                    logging.WARNING,
+                    f"The column {column!r} is not read.",
+                    f" {place} is the first that has it. To show it to the model, set media.{kind}_key to that name, "
+                    f"and put an <{kind}> mark in each prompt.",
+                )
 
     def _require_answer(self, place: str, names: tuple[str, ...], key: str) -> str:
         """Whoever copied a recipe has both names wrong, and should hear of both at once."""

@@ -32,7 +32,7 @@ def attach_media(
         return messages, ()
 
     _check_numbering(place, messages, columns)
-    marks = re.compile(rf"<({'|'.join(columns) or '(?!)'})(?:_\d+)?>")
+    marks = marks_of(columns)
     messages = [_with_parts(place, message, marks) for message in messages]
     slots = [
         part
@@ -62,6 +62,11 @@ def attach_media(
         slot.clear()  # a template needs to know no more than its kind
         slot["type"] = kind
     return messages, tuple(media)
+
+
+def marks_of(kinds: Iterable[MediumKind]) -> re.Pattern[str]:
+    """Like `<image>` and `<image_1>`. The group is the kind."""
+    return re.compile(rf"<({'|'.join(kinds) or '(?!)'})(?:_\d+)?>")
 
 
 def name_of(kind: MediumKind, earlier: Sequence[Medium]) -> str:

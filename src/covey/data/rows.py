@@ -53,7 +53,7 @@ def read_dataset(
     With a `conversation_key`, a row's messages are a whole conversation: that column, or else its prompt and answer.
     """
     named = DataSettings(task=settings.task) if settings.task else settings
-    columns = Columns(named, media or MediaSettings(), conversation_key)
+    columns = Columns(named, media, conversation_key)
 
     def parsed(records: Iterable[Record], file: int = 0) -> list[Row]:
         key, source = columns.prompt_key, settings.default_source

@@ -5,6 +5,7 @@ from typing import Any, Literal
 from pydantic import (
     NonNegativeInt,
     PositiveFloat,
+    field_validator,
 )
 
 from covey.recipe.section import Section
@@ -21,6 +22,16 @@ class ModelSettings(Section):
     """Run the code that comes with the model."""
     config_options: dict[str, Any] = {}
     """Fields of the model's config to change, such as `max_position_embeddings`."""
+
+    @field_validator("chat_template")
+    @classmethod
+    def _is_jinja(cls, template: str | None) -> str | None:
+        if template and "{{" not in template and "{%" not in template:
+            raise ValueError(
+                "it has no Jinja in it, so every prompt would be this text. To use a file, give what it holds: "
+                'model.chat_template="$(cat FILE)"'
+            )
+        return template
 
 
 class LoraSettings(Section):

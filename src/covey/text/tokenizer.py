@@ -10,7 +10,7 @@ from typing import Any
 import transformers
 from torch import Tensor
 
-from covey.data.media import texts_of
+from covey.data.media import marks_of, texts_of
 from covey.data.media_items import MediaError
 from covey.errors import UserError
 from covey.paths import location
@@ -177,8 +177,10 @@ class Tokenizer:
 
     def _check_marks(self, rows: Sequence[Row]) -> None:
         """A mark is text in a row that lacks its column. For a model that can see, that is most likely a slip."""
-        for kind in sorted(self._media_kinds | {"image"}) if self._files else ():
-            marked = [row for row in rows if any(f"<{kind}>" in text for text in texts_of(row.messages))]
+        kinds: set[MediumKind] = {"image", *self._media_kinds}
+        for kind in sorted(kinds) if self._files else ():
+            marks = marks_of([kind])
+            marked = [row for row in rows if any(map(marks.search, texts_of(row.messages)))]
             if not marked:
                 continue
             problem = f"{marked[0].place} has an <{kind}> mark, but no {kind} for it"

@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import partial
 
 from covey.assemble.text.spec import Spec
+from covey.assemble.text.template_checks import ignores_tools
 from covey.data.rows import Dataset
 from covey.errors import UserError
 from covey.functions import describe_error, load_function
@@ -64,8 +65,7 @@ def check_template(recipe: Recipe, dataset: Dataset, tokenizer: Tokenizer) -> No
     rows = (row for row in [*dataset.train, *dataset.validation] if settings.applies_to(row.agent))
     if not (settings.tools or settings.tool_config) or not (row := next(rows, None)):
         return
-    bare = replace(row, template_options={**row.template_options, "tools": None})
-    if tokenizer.render(row) == tokenizer.render(bare):
+    if ignores_tools(row, tokenizer):
         raise UserError(
             f"The chat template of {recipe.model.tokenizer or recipe.model.path} ignores `tools`, so the model would "
             "never be told of them. Set model.chat_template to one that writes them."

@@ -18,6 +18,7 @@ from covey.assemble.text.scoring import Scoring, prepare_scoring
 from covey.assemble.text.spec import Blueprint, Spec, read_blueprints, read_teachers
 from covey.assemble.text.supervised import plan_examples, read_examples, report_example
 from covey.assemble.text.teachers import check_teachers
+from covey.assemble.text.template_checks import check_roles
 from covey.backends.veomni import support as veomni_support
 from covey.backends.vllm import support as vllm_support
 from covey.data.order import MediaKinds, Plan
@@ -155,6 +156,7 @@ def _plan(recipe: Recipe, dataset: Dataset, tokenizer: Tokenizer, blueprints: li
         return plan_examples(recipe, dataset, tokenizer, models.context_length(blueprints[0].config))
     check_template(recipe, dataset, tokenizer)
     dataset = encode_dataset(dataset, tokenizer.encode_prompts, recipe.data)
+    check_roles([*dataset.train, *dataset.validation], tokenizer)
     plan = Plan(recipe, dataset.train, dataset.validation)
     _check_lengths(plan, blueprints)
     return plan

@@ -7,6 +7,7 @@ from dataclasses import replace
 import torch
 
 from covey.assemble.text.datasets import read_rows
+from covey.assemble.text.template_checks import check_roles, ignores_tools
 from covey.data.order import Plan
 from covey.data.rows import Dataset
 from covey.data.supervised import Answered, as_conversation, as_pair
@@ -68,12 +69,34 @@ def _encode(recipe: Recipe, rows: Sequence[Row], tokenizer: Tokenizer) -> list[E
     answered = [as_pair(row, recipe.data.prompt_key) if in_pairs else as_conversation(row) for row in rows]
     conversations, prompts = Conversations(tokenizer), tokenizer.encode_prompts([each.row for each in answered])
     examples = [_example(each, ids, conversations) for each, ids in zip(answered, prompts, strict=True)]
+    _check_what_is_read(answered, tokenizer)
+    if alike := [each.row for each in answered if in_pairs and each.answers[0] == each.answers[1]]:
+        logger.warning(
+            f"In {len(alike)} of {len(rows)} rows, such as {alike[0].place}, the chosen and the rejected response are "
+            "the same, so they teach nothing. Check those columns."
+        )
     if endless := [row for row in examples if any(s.ids[-1] not in tokenizer.end_tokens for s in row.streams)]:
         logger.warning(
             f"In {len(endless)} rows, such as {endless[0].place}, the chat template does not close the assistant's "
             "turn with one of the model's end tokens, so it will not learn to stop. Set model.chat_template."
         )
     return examples
+
+
+def _check_what_is_read(answered: Sequence[Answered], tokenizer: Tokenizer) -> None:
+    check_roles(map(_before_last_turn, answered), tokenizer)
+    equipped = next((each.row for each in answered if "tools" in each.row.template_options), None)
+    if equipped and ignores_tools(equipped, tokenizer):  # its messages may describe them too
+        logger.warning(
+            f"{equipped.place} has `tools`, which the chat template ignores, so the model is not told of them. "
+            "Set model.chat_template to one that writes them."
+        )
+
+
+def _before_last_turn(answered: Answered) -> Row:
+    rest = answered.answers[0]
+    last = max(index for index, message in enumerate(rest) if message["role"] == "assistant")
+    return replace(answered.row, messages=[*answered.row.messages, *rest[:last]])
 
 
 def _example(answered: Answered, prompt_ids: list[int], conversations: Conversations) -> Example:
