@@ -235,7 +235,8 @@ class Reader:
                 gc.enable()
 
     def _make(self, arguments):
-        steps = subprocess.check_output(["make", "--dry-run", "--silent", *arguments], cwd=CHECKOUT, text=True)
+        command = ["make", "--dry-run", "--silent", "ARGS=", *arguments]  # not those of an outer `make test`
+        steps = subprocess.check_output(command, cwd=CHECKOUT, text=True)
         for line in steps.splitlines():
             if line.startswith(".venv/bin/covey"):
                 self._type(line.removeprefix(".venv/bin/"))
