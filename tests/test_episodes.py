@@ -347,7 +347,11 @@ def test_episodes_get_the_librarys_logprobs_and_gradient(tmp_path, caplog, famil
             torch.testing.assert_close(columns[Column.SAMPLER_LOGPROB], logprobs, atol=1e-4, rtol=0)
             torch.testing.assert_close(columns[Column.OLD_LOGPROB], logprobs, atol=1e-4, rtol=0)
             (-(columns[Column.ADVANTAGE] * logprobs).sum() / num_tokens).backward()
-    state = parts.roles.policy.optimizer.state
+    assert_first_gradient(parts.roles.policy, model)
+
+
+def assert_first_gradient(policy, model):
+    state = policy.optimizer.state
     expected = torch.cat([parameter.grad.flatten() for parameter in model.parameters()])
     actual = torch.cat([10 * state[name].exp_avg.flatten() for name, _ in model.named_parameters()])
     assert (actual - expected).norm() < 1e-4 * expected.norm()
@@ -357,19 +361,24 @@ def test_an_episode_with_images(tmp_path):
     recipe = tiny_vision.make_recipe(tmp_path, "qwen2_5_vl")
     recipe["episode"] = {"function": f"{FILE}:spells_an_image"}
     overrides = ["data.shuffle=false", "sampling.n=8", "sampling.max_response_length=160", "train.prompts_per_step=2"]
-    with tiny.assembled(recipe, *overrides) as parts:
+    with tiny.assembled(recipe, *overrides, "optimizer.max_grad_norm=null") as parts:
         groups = parts.roles.policy.annotate(parts.groups())
+        parts.roles.policy.update([groups], step=1)
+    samples = [sample for group in groups for sample in group.samples]
+    num_tokens = sum(int(sample.response_mask.sum()) for sample in samples)
     library = load(recipe["model"]["path"])
     tokenizer = transformers.AutoTokenizer.from_pretrained(recipe["model"]["path"])
     placeholders = torch.tensor([library.config.image_token_id, library.config.video_token_id])
     for group in groups:
         for member, sample in enumerate(group.samples):
             assert not torch.isin(sample.response_ids[:-1], placeholders).any()
-            mask, expected = sample.response_mask, library_logprobs(library, sample, len(tokenizer)).detach()
+            mask, expected = sample.response_mask, library_logprobs(library, sample, len(tokenizer))
             for column in (Column.SAMPLER_LOGPROB, Column.OLD_LOGPROB):
                 found = group.columns[column][member, : len(mask)]
                 torch.testing.assert_close(found[mask], expected[mask], atol=2e-4, rtol=0)
-    samples = [sample for group in groups for sample in group.samples]
+            advantages = group.columns[Column.ADVANTAGE][member, : len(mask)]
+            (-(advantages * expected)[mask].sum() / num_tokens).backward()
+    assert_first_gradient(parts.roles.policy, library)
     assert any("Is it <|image_pad|>?" in sample.text for sample in samples)
     assert any(sample.num_turns == 2 and sample.response_ids[-1] in placeholders for sample in samples)
 

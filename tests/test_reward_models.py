@@ -27,6 +27,7 @@ from covey.ranks import Place
 from covey.recipe import load_recipe
 from covey.text.samples import Ending, Prompt, TextSample
 from covey.types import Draw, Failure, Group, Medium, Row
+from replaying import OPTIMIZER, assert_replays
 
 HERE = Place(torch.device("cpu"))
 TURNS = "{% for m in messages %}{{ m.role[0] }} {{ m.content }}</s>{% endfor %}"
@@ -209,6 +210,23 @@ def test_a_classifier_s_reward_moves_the_policy_towards_what_it_likes(recipe, tm
     before, after = (torch.tensor(alone(path, conversations(samples))) for samples in (first, last))
     assert [sample["score"] for sample in first + last] == pytest.approx([*before.tolist(), *after.tolist()], abs=1e-4)
     assert after.mean() > before.mean() + 0.5 * before.std()
+
+
+def test_the_loss_on_a_classifier_s_reward_is_the_plain_calculation_s(recipe, tmp_path):
+    path, n = save_classifier(tmp_path / "rm"), recipe["sampling"]["n"]
+    settings = [f"reward_model.path={path}", "reward.function=null", "train.steps=2"]
+    run = covey.train(recipe | {"optimizer": OPTIMIZER}, settings)
+
+    def loss_of(model, step):
+        samples = dumped(run, step)
+        scores = torch.tensor(alone(path, conversations(samples))).view(-1, n)
+        advantages = ((scores - scores.mean(1, keepdim=True)) / (scores.std(1, keepdim=True) + 1e-6)).flatten()
+        logprobs = [tiny.library_logprobs(model, sample["prompt_ids"], sample["response_ids"]) for sample in samples]
+        return -torch.cat(
+            [a * (each - each.detach()).exp() for a, each in zip(advantages, logprobs, strict=True)]
+        ).mean()
+
+    assert_replays(run, recipe["model"]["path"], loss_of, "actor/pg_loss")
 
 
 def test_a_response_that_is_too_long_for_it_stops_the_run_by_its_row(recipe, tmp_path):

@@ -19,7 +19,7 @@ from covey.text.samples import Ending
 from covey.types import Column
 from gloo import on_ranks
 
-FAST = ("qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_omni_moe", "idefics3")
+FAST = ("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_omni_moe", "idefics3", "smolvlm")
 PLAIN = ("llava", "gemma3", "qwen3_5")
 IMAGES = frozenset({"image"})
 HERE = Place(torch.device("cpu"))

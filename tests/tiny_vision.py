@@ -70,7 +70,8 @@ def save_model(folder, family, seed=0, **text_options):
     overview, with 4 tokens for each. LLaVA makes 16 tokens of any image, and Gemma 4.
     """
     folder = Path(folder)
-    build = _qwen if family in QWENS else {"idefics3": _idefics, "llava": _llava, "gemma3": _gemma}[family]
+    others = {"idefics3": _idefics, "smolvlm": _idefics, "llava": _llava, "gemma3": _gemma}
+    build = _qwen if family.startswith("qwen") else others[family]
     tokenizer, config, files = build(family, text_options)
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
@@ -131,8 +132,11 @@ def _qwen(family, options):
     text = EXPERTS if family.endswith("moe") else {}
     vision = {"depth": 2, "hidden_size": 16, "intermediate_size": 32, "num_heads": 2, "patch_size": 8, **SPREAD}
     vision["out_hidden_size"] = options.get("hidden_size", TEXT["hidden_size"])
-    if family == "qwen2_5_vl":  # its heads are always the hidden size, shared out
+    if family.startswith("qwen2"):  # its heads are always the hidden size, shared out
         text, rope = {"head_dim": 8}, {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 1, 1]}
+    if family == "qwen2_vl":
+        vision |= {"embed_dim": vision["hidden_size"], "hidden_size": vision["out_hidden_size"]}
+    elif family == "qwen2_5_vl":
         vision |= {"window_size": 32, "fullatt_block_indexes": [1], "tokens_per_second": 2}
     elif family == "qwen3_5":
         text = {"layer_types": ["linear_attention", "full_attention"], "linear_num_key_heads": 2}
@@ -143,7 +147,8 @@ def _qwen(family, options):
         vision |= {"num_position_embeddings": 16, "deepstack_visual_indexes": [0, 1]}
     fields = {"text_config": _text(tokenizer, options, **text, rope_parameters=rope), "vision_config": vision, **ids}
 
-    name = {"qwen2_5_vl": "Qwen2_5_VLProcessor", "qwen3_omni_moe": "Qwen3OmniMoeProcessor"}.get(family)
+    own = {"qwen2_vl": "Qwen2VL", "qwen2_5_vl": "Qwen2_5_VL", "qwen3_omni_moe": "Qwen3OmniMoe"}
+    name = f"{own[family]}Processor" if family in own else None
     images = {"processor_class": name or "Qwen3VLProcessor", "patch_size": 8, **COLOURS}
     files = {"chat_template": {"chat_template": QWEN_TEMPLATE}}
     if name:
@@ -173,7 +178,8 @@ def _idefics(family, options):
         eos_token="<end_of_utterance>",
         pad_token="<|im_end|>",
     )
-    config = transformers.Idefics3Config(
+    config = transformers.AutoConfig.for_model(
+        family,
         text_config=_text(tokenizer, options, model_type="llama"),
         vision_config=TOWER,
         scale_factor=2,
