@@ -18,7 +18,7 @@ import transformers
 import covey
 import tiny
 from covey.backends.vllm import staging, support
-from covey.backends.vllm.watching import Watched
+from covey.backends.vllm.watching import while_alive
 from covey.compat import translate
 from covey.recipe import load_recipe
 from covey.recipe.model import LoraSettings
@@ -163,15 +163,14 @@ def test_a_watched_call_gives_its_result_or_its_error_and_ends_with_the_process(
     process = multiprocessing.get_context("spawn").Process(target=time.sleep, args=[999], daemon=True)
     process.start()
     answers = queue.Queue()
-    watched = Watched(answers, [process])
-    watched.put(item=7)
-    assert watched.get() == 7
+    answers.put(7)
+    assert while_alive([process], answers.get) == 7
     with pytest.raises(queue.Empty):
-        watched.get_nowait()
+        while_alive([process], answers.get_nowait)
     threading.Timer(0.3, process.kill).start()
-    for call in (watched.get, watched.get_nowait):
+    for call in (answers.get, answers.get_nowait):
         with pytest.raises(ChildProcessError):
-            call()
+            while_alive([process], call)
     answers.put(None)  # which ends the thread that still waits
     process.join()
 

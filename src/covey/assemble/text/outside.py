@@ -22,12 +22,12 @@ def vllm_generator(spec: Spec, policy: CausalModel) -> Generator:
     recipe, model = spec.recipe, twin(policy)
     logger.info("Starting vLLM, which does the sampling.")
     options = _defaults(recipe.system, model.device) | recipe.system.engine_options
-    engine, folder = spec.cleanup.enter_context(
+    vllm = spec.cleanup.enter_context(
         started(model, spec.tokenizer.size, spec.sizes.longest_sequence, recipe.cluster.tensor_parallel, options)
     )
     from covey.backends.vllm.generator import VllmGenerator  # `started` must be the first to import vLLM
 
-    return VllmGenerator(model, engine, folder)
+    return VllmGenerator(model, vllm)
 
 
 def _defaults(settings: SystemSettings, device: torch.device) -> dict[str, Any]:

@@ -6,8 +6,8 @@ An aborted response goes on from the tokens that were read, and draws the same o
 """
 
 import asyncio
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -19,20 +19,23 @@ from vllm.v1.engine.exceptions import EngineDeadError
 
 from covey import devices, pulse
 from covey.backends.vllm.staging import staged_adapter, staged_model
+from covey.backends.vllm.starting import Started
 from covey.backends.vllm.support import adapter_rank
+from covey.backends.vllm.watching import Result, while_alive
 from covey.errors import RunError
 from covey.text.engine.requests import Response
 from covey.text.models import CausalModel
 
 
 class VllmGenerator:
-    def __init__(self, model: CausalModel, engine: Any, folder: Path) -> None:
-        """`model` never runs, and only holds the weights. `engine` and `folder` are what `started` gives."""
-        self.model, self._engine, self._folder = model, engine, folder
+    def __init__(self, model: CausalModel, vllm: Started) -> None:
+        """`model` never runs, and only holds the weights."""
+        self.model = model
+        self._engine, self._folder, self._processes = vllm
         self._waiting: list[Response] = []
         self._running: dict[str, Response] = {}  # by vLLM's name for each
         self._names = map(str, count())
-        self._adapter = LoRARequest("policy", 1, str(folder / "adapter")) if adapter_rank(model) else None
+        self._adapter = LoRARequest("policy", 1, str(vllm.folder / "adapter")) if adapter_rank(model) else None
         self._is_awake = True
         self.halt()
 
@@ -49,23 +52,14 @@ class VllmGenerator:
         self._waiting += self._running.values()
         names, self._running = list(self._running), {}
         if self._is_awake:
-            with self._watching():
-                self._engine.abort_request(names)
-                # Level 1 keeps the weights on the host, and 2 drops them. Both empty the prefix cache.
-                self._engine.sleep(level=1 if self._adapter else 2)
-            self._is_awake = False
+            self._watched(partial(self._sleep, names))
 
     def release(self) -> None:
         self.halt()
         self._waiting = []
 
     def _step(self, version: int) -> list[Response]:
-        with self._watching():
-            if not self._is_awake:
-                self._wake()
-            self._send()
-            outputs = self._engine.step() if self._running else []
-        if outputs:
+        if outputs := self._watched(self._exchange):
             pulse.beat()
         ended = []
         for output in outputs:
@@ -79,6 +73,18 @@ class VllmGenerator:
             if output.finished:
                 ended.append(self._running.pop(output.request_id))
         return ended
+
+    def _exchange(self) -> list[Any]:
+        if not self._is_awake:
+            self._wake()
+        self._send()
+        return self._engine.step() if self._running else []
+
+    def _sleep(self, aborted: list[str]) -> None:
+        self._engine.abort_request(aborted)
+        # Level 1 keeps the weights on the host, and 2 drops them. Both empty the prefix cache.
+        self._engine.sleep(level=1 if self._adapter else 2)
+        self._is_awake = False
 
     def _wake(self) -> None:
         devices.reclaim_memory(self.model.device)
@@ -108,10 +114,9 @@ class VllmGenerator:
                 self._engine.add_request(name, prompt, _parameters(response), lora_request=self._adapter)
                 self._running[name] = response
 
-    @contextmanager
-    def _watching(self) -> Iterator[None]:
+    def _watched(self, work: Callable[[], Result]) -> Result:
         try:
-            yield
+            return while_alive(self._processes, work)
         except (EngineDeadError, ChildProcessError):
             self._is_awake = False
             raise RunError(

@@ -4,14 +4,14 @@ import multiprocessing
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from multiprocessing.process import BaseProcess
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Any, NamedTuple
 
 from covey import devices
 from covey.backends.vllm.staging import staged_model
 from covey.backends.vllm.support import ADAPTER_RANKS, adapter_rank
-from covey.backends.vllm.watching import Watched
 from covey.errors import UserError
 from covey.text.models import CausalModel
 
@@ -24,11 +24,17 @@ _UNLESS_SET = {
 }
 
 
+class Started(NamedTuple):
+    engine: Any
+    folder: Path  # that it reads new weights from
+    processes: set[BaseProcess]
+
+
 @contextmanager
 def started(
     model: CausalModel, vocabulary_size: int, longest: int, tensor_parallel: int, options: Mapping[str, Any]
-) -> Iterator[tuple[Any, Path]]:
-    """vLLM's engine, with the model's present weights, and the folder that it reads new ones from.
+) -> Iterator[Started]:
+    """vLLM's engine, with the model's present weights.
 
     `options` are its further arguments. It stops if any weight of its own model gets no value.
     """
@@ -52,7 +58,7 @@ def started(
             ) from None
         processes = set(multiprocessing.active_children()) - others
         try:
-            yield Watched(engine, processes), Path(folder)
+            yield Started(engine, Path(folder), processes)
         finally:
             engine.engine_core.shutdown()
             for process in processes:  # it kills one that is slow to end, but does not wait for the memory to be free
