@@ -134,7 +134,7 @@ def test_teachers_are_in_the_memory_plan(taught):
         (["distillation.teachers.other.path=./nowhere"], "distillation.teachers.other.path"),
         (["distillation.estimator=k1"], "ignores the teacher"),
         (["distillation.as_advantage=true"], "k3 also lowers the tokens that the teacher finds likelier"),
-        (["distillation.as_advantage=true", "distillation.estimator=abs"], "set distillation.estimator=k1"),
+        (["distillation.as_advantage=true", "distillation.estimator=abs"], "Set distillation.estimator=k1"),
         (["kl_penalty.coef=0.1"], "cannot have kl_penalty.coef"),
     ],
 )

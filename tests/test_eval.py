@@ -121,6 +121,14 @@ def test_an_exported_model_scores_as_its_checkpoint(run, evaluate, tmp_path):
     assert_is_the_validation(evaluate(tmp_path / "exported", "--recipe", run / "recipe.yaml"), run, 1)
 
 
+def test_a_recipe_whose_teaching_would_be_refused_is_still_scored(recipe, evaluate, tmp_path):
+    recipe["data"]["val_files"] = recipe["data"]["train_files"]
+    recipe["distillation"] = {"teachers": {"self": {"path": recipe["model"]["path"]}}, "as_advantage": True}
+    with pytest.raises(covey.UserError, match="As an advantage, k3"):
+        covey.train(recipe)
+    assert evaluate(as_file(recipe, tmp_path))
+
+
 def test_an_adapter_scores_as_in_its_run(recipe, evaluate, tmp_path):
     recipe["data"]["val_files"] = recipe["data"]["train_files"]
     settings = {"validation": SAMPLED, "checkpoint": {"every": 1}, "lora": {"rank": 2}, "optimizer": {"lr": 0.05}}

@@ -152,7 +152,7 @@ DISTILLED = ["distillation.teachers={big: {path: big}}", "distillation.use_rewar
         (["correction.bypass=true"], None),
         (["correction.bypass=true", "algorithm.loss=gpg"], "token"),  # which has no ratio
         (["correction.bypass=true", *DISTILLED], "token"),  # nor has the teachers' KL
-        (["correction.bypass=true", *DISTILLED, "distillation.as_advantage=true", "distillation.estimator=k1"], None),
+        (["correction.bypass=true", *DISTILLED, "distillation.as_advantage=true"], None),
         (["diffusion.method=grpo_guard"], "token"),
         (["diffusion.method=dpo"], None),
     ],

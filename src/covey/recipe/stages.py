@@ -60,9 +60,4 @@ class DistillationSettings(Section):
             raise ValueError("all teachers but one need data_sources, to say which rows they teach")
         if self.teachers and self.estimator == "k1" and not self.as_advantage:
             raise ValueError("k1's own gradient ignores the teacher; set distillation.as_advantage=true, or use k3")
-        if self.teachers and self.estimator != "k1" and self.as_advantage:
-            raise ValueError(
-                f"as an advantage, {self.estimator} also lowers the tokens that the teacher finds likelier; "
-                "set distillation.estimator=k1, or distillation.as_advantage=false"
-            )
         return self

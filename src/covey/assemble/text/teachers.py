@@ -40,6 +40,12 @@ _MEDIA_FIELDS = {
 def check_teachers(spec: Spec, rows: Sequence[Row]) -> None:
     """`rows` are the training rows."""
     settings, taught = spec.recipe.distillation, {name: list[Row]() for name in spec.teachers}
+    # Not among the recipe's own checks, since a run that was trained so must still open.
+    if taught and settings.as_advantage and settings.estimator != "k1":
+        raise UserError(
+            f"As an advantage, {settings.estimator} also lowers the tokens that the teacher finds likelier. "
+            "Set distillation.estimator=k1, or distillation.as_advantage=false."
+        )
     for row in rows if taught else ():
         if (name := settings.teacher_of(row.data_source)) is None:
             raise UserError(
