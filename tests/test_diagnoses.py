@@ -114,12 +114,18 @@ FAULTS = {
         30,
         "Since step 20, the training reward has gone from 0.36 to 0.56, and validation from 0.5 to 0.3.* algorithm.kl",
     ),
-    "a dead tool": (after_20("tools/failed_ratio", 0.2, 1), {}, "tools", 25, "100% raised.* episode.tool_timeout"),
-    "a dead tool that is seldom called": (
-        lambda step: {"tools/failed_ratio": 1} if step % 2 else {},
+    "a dead tool": (
+        lambda step: {"tools/failed_ratio": 1 if step > 20 else 0.2, "tools/errors": 30},
         {},
         "tools",
-        9,
+        25,
+        "100% raised.* episode.tool_timeout",
+    ),
+    "a dead tool that is seldom called": (
+        lambda step: {"tools/failed_ratio": 1, "tools/timeouts": 4} if step % 2 else {},
+        {},
+        "tools",
+        19,
         "last 5 steps that had any",
     ),
     "overfitting of sft": (
@@ -137,7 +143,8 @@ LOOK_ALIKES = {
     "ties in sft": (lambda _: TIED | {"response_length/clip_ratio": 1}, SFT),
     "a fixed length": (lambda _: {"response_length/clip_ratio": 1}, {"sampling.ignore_eos": True}),
     "cuts after the answer": (lambda step: {"response_length/clip_ratio": 0.95, REWARD: step / 50}, {}),
-    "calls being learnt": (lambda step: {"tools/failed_ratio": max(0, 1 - step / 40)}, {}),
+    "calls being learnt": (lambda step: {"tools/failed_ratio": max(0, 1 - step / 40), "tools/errors": 99}, {}),
+    "a few bad calls in a row": (lambda step: {"tools/failed_ratio": step % 12 > 0, "tools/errors": 2}, {}),
     "a format being learnt": (lambda step: {"reward/no_answer/mean": max(0, 1 - step / 20)}, {}),
     "low entropy once solved": (lambda step: {"actor/entropy": 0.01, REWARD: 0.97} if step > 5 else {}, {}),
     "low entropy while learning": (lambda step: {"actor/entropy": 0.01 if step > 5 else 1, REWARD: step / 50}, {}),

@@ -24,6 +24,7 @@ MAIN_RESULT = re.compile(r"val-core/.*/mean@\d+|val/loss")
 PATIENCE = 5  # steps that a sign must last, since one batch of prompts may be odd
 SURGE_STEPS = 3
 MEMORY = 50
+FAILED_CALLS_IN_A_ROW = 40  # with fewer, a model that gets most of its calls wrong would soon look like a dead tool
 
 _LATENT_GAP = "rollout_corr/logprob_abs_diff_mean"
 _OPTIMIZERS = {"actor": "optimizer", "critic": "critic_optimizer"}
@@ -99,6 +100,7 @@ class Watch:
         self._series: dict[str, _Series] = defaultdict(_Series)
         self._values: Mapping[str, float] = {}
         self._patience, self._steps_without_signal = PATIENCE, 0
+        self._failed_calls = 0.0  # since the last step in which more than a few went well
         self._lowest, self._highest = math.inf, -math.inf  # of any response's reward
         self._peak: _Peak | None = None
         self._two_best: list[float] = []  # of validation's results
@@ -135,6 +137,9 @@ class Watch:
             self._steps_without_signal = 0 if low != high and self._has_advantages() else self._steps_without_signal + 1
             if self._steps_without_signal and not self._is_taught:
                 noted.pop("actor/grad_norm", None)  # it is a KL loss's alone, and any reward's would dwarf it
+        if FAILED_CALLS in values:
+            failed = sum(values.get(f"tools/{fault}", 0) for fault in ("errors", "timeouts", "unknown"))
+            self._failed_calls = self._failed_calls + failed if _is_nearly_all(values[FAILED_CALLS]) else 0
         if (gap := values.get(SAMPLER_KL, values.get(_LATENT_GAP))) is not None:
             noted["stale gap" if values.get(f"{STALENESS}_worst/max") else "gap"] = gap
         if results := [v for name, v in values.items() if name.startswith("val") and MAIN_RESULT.fullmatch(name)]:
@@ -237,15 +242,16 @@ class Watch:
         )
 
     def _failing_tools(self) -> Diagnosis | None:
-        """A model gets many of its first calls wrong, but seldom all of them."""
-        if not (shares := self._series[FAILED_CALLS].lasting(PATIENCE, lambda share: share > 0.95)):
+        shares = self._series[FAILED_CALLS].lasting(PATIENCE, _is_nearly_all)
+        if not shares or self._failed_calls < FAILED_CALLS_IN_A_ROW:
             return None
         return Diagnosis(
             "tools",
             "Nearly every tool call fails",
             f"In the last {len(shares)} steps that had any, {_mean(shares):.0%} raised, were overdue or named no tool, "
             "so the model may learn to do without them.",
-            f"Read their replies in the samples. Mend the tool, or raise {self._named('episode.tool_timeout')}.",
+            "The replies in the samples say why. Mend the tool, name it in the prompt, "
+            f"or raise {self._named('episode.tool_timeout')}.",
         )
 
     def _entropy_collapse(self) -> Diagnosis | None:
@@ -390,6 +396,10 @@ class Watch:
     def _named(self, setting: str) -> str:
         value = self._settings.get(setting)
         return f"{setting} (now {value:g})" if isinstance(value, int | float) else setting
+
+
+def _is_nearly_all(share: float) -> bool:
+    return share > 0.95
 
 
 def _during(num_steps: int) -> str:
