@@ -144,7 +144,7 @@ def test_each_epoch_draws_rows_once_in_an_order_of_its_own(recipe):
         ("model.chat_template={{ raise_exception('no') }}", "line 1: the chat template failed"),
         ("model.chat_template={{ '' }}", "empty prompt"),
         ("model.chat_template=template.jinja", r"(?s)model.chat_template.*every prompt would be this text.*cat FILE"),
-        ("model.chat_template={{ 'why' }}", "line 1: the chat template leaves out every message whose role is 'user'"),
+        ("model.chat_template={{ 'why' }}", "line 1: the chat template leaves out the message whose role is 'user'"),
         ("sampling.max_response_length=500", "may reach 531. The model trains on up to 512"),
         ("system.cache_tokens=40", "may reach 47. system.cache_tokens is only 40"),
         ("data.val_files=gsm8k/test.parquet", "does not exist. `covey data gsm8k` prepares"),
@@ -169,14 +169,23 @@ def test_a_message_that_the_template_would_drop_is_refused(recipe, tmp_path):
         ("{% if m.role != 'system' %}{{ m.content }}{% endif %}", True),
         ("{{ m.content | replace('be', '') | trim }}", False),
         ("{{ m.content | tojson }}", False),
-        ("{{ raise_exception('no') if 'covey' in m.content else m.content }}", False),
+        ("{{ m.content | capitalize }}", False),
+        ("{{ raise_exception('no') if m.content.isdigit() else m.content }}", False),
     ],
 )
 def test_a_dropped_system_message_is_pointed_out_and_an_edited_one_is_not(recipe, tmp_path, caplog, body, is_dropped):
     chat = [{"role": "system", "content": 'be "brief" '}, {"role": "user", "content": "why?"}]
     (tmp_path / "train.jsonl").write_text('{"prompt": "why?"}\n' * 3 + json.dumps({"prompt": chat}))
     plan_of(recipe, "model.chat_template={% for m in messages %}\n" + body + "{% endfor %}")
-    assert ("line 4: the chat template leaves out every message whose role is 'system'" in caplog.text) == is_dropped
+    assert ("line 4: the chat template leaves out the message whose role is 'system'" in caplog.text) == is_dropped
+
+
+def test_a_prompt_in_parts_is_refused_by_a_template_that_writes_only_text(recipe, tmp_path):
+    chat = [{"role": "user", "content": [{"type": "text", "text": "why?"}]}]
+    (tmp_path / "train.jsonl").write_text('{"prompt": "why?"}\n' * 3 + json.dumps({"prompt": chat}))
+    picky = "<s>{% for m in messages if m.content is string %}{{ m.content }}{% endfor %}"
+    with pytest.raises(covey.UserError, match=r"line 4: the chat template leaves out .* as text and not as a list"):
+        plan_of(recipe, f"model.chat_template={picky}")
 
 
 @pytest.mark.parametrize(

@@ -114,11 +114,12 @@ SPELT = [
 
 def test_what_the_template_hides_from_the_model_is_told(tmp_path, caplog):
     spell(make_recipe(tmp_path, "sft", CONVERSATIONS))
+    spell(make_recipe(tmp_path, "sft", CONVERSATIONS[2:], "{% for tool in tools %}{% endfor %}" + TEMPLATE))
     assert "has `tools`" not in caplog.text
     spell(make_recipe(tmp_path, "sft", CONVERSATIONS, "{% set tools = [] %}" + TEMPLATE))
     assert "line 3 has `tools`, which the chat template ignores" in caplog.text
     deaf = "{% set messages = messages | rejectattr('role', 'eq', 'tool') | list %}" + TEMPLATE
-    with pytest.raises(UserError, match="line 3: the chat template leaves out every message whose role is 'tool'"):
+    with pytest.raises(UserError, match="line 3: the chat template leaves out the message whose role is 'tool'"):
         spell(make_recipe(tmp_path, "sft", CONVERSATIONS, deaf))
 
 

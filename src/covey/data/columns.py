@@ -117,8 +117,8 @@ class Columns:
                 self._say(
                     logging.WARNING,
                     f"The column {column!r} is not read.",
-                    f" {place} is the first that has it. To show it to the model, set media.{kind}_key to that name, "
-                    f"and put an <{kind}> mark in each prompt.",
+                    f" {place} is the first that has it. If it holds what the model should see, set media.{kind}_key "
+                    f"to that name, and put an <{kind}> mark in each prompt.",
                 )
 
     def _require_answer(self, place: str, names: tuple[str, ...], key: str) -> str:
