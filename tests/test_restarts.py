@@ -50,7 +50,8 @@ def test_x2_a_run_restarts_from_its_checkpoint_as_often_as_it_may_and_then_stops
 
 
 @pytest.mark.slow
-def test_with_no_checkpoint_a_restart_begins_again_and_by_default_there_is_none(recipe, tmp_path, capsys):
+def test_with_no_checkpoint_a_restart_begins_again_and_by_default_there_is_none(recipe, tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("VERL_FILE_LOGGER_ROOT", str(tmp_path))
     fuse, attempts = tmp_path / "fuse", []
 
     def step(step):
