@@ -2,6 +2,8 @@
 
 import traceback
 
+from covey.errors import gist
+
 _FIXES = {
     "torch_npu": "Source CANN's set_env.sh, and install the torch-npu for this torch, as docs/install-ascend.md says.",
     "veomni": "Install it again, as docs/reference/engines.md says, or set system.trainer=covey.",
@@ -13,8 +15,7 @@ def explain(error: BaseException) -> tuple[str, str] | None:
     """The cause and the fix, if the error comes from importing one of them, however indirectly."""
     for link in reversed(_with_causes(error)):
         if package := next((name for name in _being_imported(link) if name in _FIXES), None):
-            gist = ": ".join([type(link).__name__, *str(link).strip().splitlines()[:1]])
-            return f"{package} is installed, but cannot be imported. {gist}", _FIXES[package]
+            return f"{package} is installed, but cannot be imported. {gist(link)}", _FIXES[package]
     return None
 
 

@@ -35,8 +35,3 @@ def problem(message: str, facts: dict[str, Any] | None = None) -> Finding:
     """From one of covey's own messages, which give a cause and end with a sentence on the fix."""
     cause, stop, fix = message.rpartition(". ")
     return Finding(Status.PROBLEM, *((f"{cause}.", fix) if stop else (message, REPORT_IT)), facts or {})
-
-
-def gist(error: BaseException) -> str:
-    """It is cut only between lines, since half a secret would not be recognised as one."""
-    return ": ".join([type(error).__name__, *str(error).strip().splitlines()[:1]])

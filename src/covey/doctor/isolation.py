@@ -20,8 +20,8 @@ from pkgutil import resolve_name
 from typing import Any
 
 from covey import broken_packages
-from covey.doctor.findings import REPORT_IT, Finding, Status, gist, problem
-from covey.errors import UserError
+from covey.doctor.findings import REPORT_IT, Finding, Status, problem
+from covey.errors import UserError, gist
 from covey.run import children, heap
 
 _ENVIRONMENT = {

@@ -4,8 +4,9 @@ from importlib import import_module
 from importlib.util import find_spec
 
 from covey import broken_packages
-from covey.doctor.findings import Finding, Status, gist
+from covey.doctor.findings import Finding, Status
 from covey.doctor.installation import INSTALL_TORCH, REMOVE_TORCHVISION, installed
+from covey.errors import gist
 from covey.run import heap
 
 

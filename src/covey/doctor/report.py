@@ -9,9 +9,9 @@ from dataclasses import asdict, replace
 from pathlib import Path
 
 from covey.doctor import credentials, installation, isolation
-from covey.doctor.findings import REPORT_IT, Finding, Status, gist
+from covey.doctor.findings import REPORT_IT, Finding, Status
 from covey.doctor.isolation import Check
-from covey.errors import RunError, UserError
+from covey.errors import RunError, UserError, gist
 from covey.run.console import Console
 
 _WITHOUT_TORCH: dict[str, Callable[[], Finding]] = {
