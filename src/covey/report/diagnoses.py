@@ -7,13 +7,13 @@ looks at a fixed number of steps, however long the run is.
 import math
 import operator
 import re
-from collections import defaultdict, deque
-from collections.abc import Callable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Mapping
 from functools import partial
-from itertools import islice
-from statistics import median, median_low
+from statistics import median
 from typing import Any, NamedTuple
 
+from covey.report.series import MEMORY, PATIENCE, Series, chance_margin, mean, rise
 from covey.report.settings import Settings, uses_rewards
 
 REWARD, ENTROPY, SAMPLER_KL = "critic/score/mean", "actor/entropy", "rollout_corr/k3_kl"
@@ -21,9 +21,7 @@ CUT_OFF, NO_ANSWER, ACCURACY = "response_length/clip_ratio", "reward/no_answer/m
 STALENESS, FAILED_CALLS = "training/off_policy/trajectory_staleness", "tools/failed_ratio"
 MAIN_RESULT = re.compile(r"val-core/.*/mean@\d+|val/loss")
 
-PATIENCE = 5  # steps that a sign must last, since one batch of prompts may be odd
 SURGE_STEPS = 3
-MEMORY = 50
 FAILED_CALLS_IN_A_ROW = 40  # with fewer, a model that gets most of its calls wrong would soon look like a dead tool
 
 _LATENT_GAP = "rollout_corr/logprob_abs_diff_mean"
@@ -54,35 +52,6 @@ EXAMPLES: dict[str, Callable[[Mapping[str, Any]], bool]] = {
 }
 
 
-class _Series:
-    """A metric's first values and its latest."""
-
-    def __init__(self) -> None:
-        self.first: list[float] = []
-        self.count, self.is_current = 0, False
-        self._latest: deque[float] = deque(maxlen=MEMORY)
-
-    def add(self, value: float) -> None:
-        if self.count < PATIENCE:
-            self.first.append(value)
-        self._latest.append(value)
-        self.count, self.is_current = self.count + 1, True
-
-    def last(self, count: int = MEMORY) -> list[float]:
-        return list(islice(reversed(self._latest), count))[::-1]
-
-    def lasting(self, count: int, test: Callable[[float], bool]) -> list[float]:
-        """The last `count` values if all pass the test and the newest is this step's, or else none."""
-        if not self.is_current or self.count < count or not test(self._latest[-1]):
-            return []
-        values = self.last(count)
-        return values if all(map(test, values)) else []
-
-    def ends(self) -> tuple[list[float], list[float]]:
-        """The first few values and the last few, with none in both."""
-        return self.first[: self.count // 2], self.last(min(PATIENCE, (self.count + 1) // 2))
-
-
 class _Peak(NamedTuple):
     """The best validation so far, and how training stood then. Higher is better in both."""
 
@@ -97,7 +66,7 @@ class Watch:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._is_text = not settings.get("diffusion.method")
-        self._series: dict[str, _Series] = defaultdict(_Series)
+        self._series: dict[str, Series] = defaultdict(Series)
         self._values: Mapping[str, float] = {}
         self._patience, self._steps_without_signal = PATIENCE, 0
         self._failed_calls = 0.0  # since the last step in which more than a few went well
@@ -143,7 +112,7 @@ class Watch:
         if (gap := values.get(SAMPLER_KL, values.get(_LATENT_GAP))) is not None:
             noted["stale gap" if values.get(f"{STALENESS}_worst/max") else "gap"] = gap
         if results := [v for name, v in values.items() if name.startswith("val") and MAIN_RESULT.fullmatch(name)]:
-            noted["validation"] = self._sign * _mean(results)
+            noted["validation"] = self._sign * mean(results)
         for series in self._series.values():
             series.is_current = False
         for name, value in noted.items():
@@ -169,7 +138,7 @@ class Watch:
         return 1 if uses_rewards(self._settings) else -1
 
     @property
-    def _training(self) -> _Series:
+    def _training(self) -> Series:
         return self._series[REWARD if self._sign > 0 else "train/loss"]
 
     @property
@@ -181,12 +150,12 @@ class Watch:
         """A young run has the benefit of the doubt: any rise over its first two steps will do."""
         rewards = self._series[REWARD]
         first, last = rewards.ends()
-        return _rise(first, last) > 1 if rewards.count > 3 * PATIENCE else _rise(first[:2], last) > 0
+        return rise(first, last) > 1 if rewards.count > 3 * PATIENCE else rise(first[:2], last) > 0
 
     def _share_of_best(self, count: int) -> float:
         """Where the last steps' mean reward lies, from 0 at the lowest that any response got to 1 at the highest."""
         rewards, span = self._series[REWARD].last(count), self._highest - self._lowest
-        return (_mean(rewards) - self._lowest) / span if rewards and span > 0 else 0.0
+        return (mean(rewards) - self._lowest) / span if rewards and span > 0 else 0.0
 
     def _is_held_back(self, name: str) -> list[float]:
         """The latest shares of responses with some fault, if that is most of them and the run is not getting past it.
@@ -199,7 +168,7 @@ class Watch:
         if not self._is_learning():
             return shares
         shares = series.lasting(2 * PATIENCE, lambda share: share > 0.5)
-        return shares if shares and self._share_of_best(len(shares)) <= 1 - _mean(shares) else []
+        return shares if shares and self._share_of_best(len(shares)) <= 1 - mean(shares) else []
 
     def _no_signal(self) -> Diagnosis | None:
         if self._is_taught or REWARD not in self._values or self._steps_without_signal < self._patience:
@@ -225,7 +194,7 @@ class Watch:
         return Diagnosis(
             "cut off",
             "Most responses are cut off",
-            f"{_during(len(shares))}, {_mean(shares):.0%} of them reached the length limit before they ended.",
+            f"{_during(len(shares))}, {mean(shares):.0%} of them reached the length limit before they ended.",
             f"Raise {' and '.join(map(self._named, limits))}, or ask in the prompt for shorter answers.",
         )
 
@@ -235,7 +204,7 @@ class Watch:
         return Diagnosis(
             "no answers",
             "The scorer cannot extract most answers",
-            f"{_during(len(shares))}, it found no answer in {_mean(shares):.0%} of the responses.",
+            f"{_during(len(shares))}, it found no answer in {mean(shares):.0%} of the responses.",
             "Ask in the prompt for the format that it looks for, or accept more: with reward.gsm8k_rule=lenient, "
             "reward.math_rule=math-verify, or your own reward.function.",
             "unanswered",
@@ -248,7 +217,7 @@ class Watch:
         return Diagnosis(
             "tools",
             "Nearly every tool call fails",
-            f"In the last {len(shares)} steps that had any, {_mean(shares):.0%} raised, were overdue or named no tool, "
+            f"In the last {len(shares)} steps that had any, {mean(shares):.0%} raised, were overdue or named no tool, "
             "so the model may learn to do without them.",
             "The replies in the samples say why. Mend the tool, name it in the prompt, "
             f"or raise {self._named('episode.tool_timeout')}.",
@@ -262,13 +231,13 @@ class Watch:
             return None
         rewards = self._series[REWARD].last(MEMORY)[-min(MEMORY, series.count // 2) :]
         half = len(rewards) // 2
-        if self._share_of_best(count) > 0.9 or _rise(rewards[:half], rewards[half:]) > 1:
+        if self._share_of_best(count) > 0.9 or rise(rewards[:half], rewards[half:]) > 1:
             return None
         return Diagnosis(
             "entropy",
             "Entropy has collapsed",
-            f"It fell from {start:.3g} to {_mean(values):.2g} nats a token, so the model has stopped exploring, and "
-            f"the reward is stuck at {_mean(rewards[half:]):.3g} where responses have reached {self._highest:.3g}.",
+            f"It fell from {start:.3g} to {mean(values):.2g} nats a token, so the model has stopped exploring, and "
+            f"the reward is stuck at {mean(rewards[half:]):.3g} where responses have reached {self._highest:.3g}.",
             f"Lower {self._named('optimizer.lr')}, or raise {self._named('algorithm.entropy_coef')} "
             f"or {self._named('algorithm.clip_high')}.",
         )
@@ -370,14 +339,14 @@ class Watch:
         series, peak, sign = self._series["validation"], self._peak, self._sign
         if not peak or not series.is_current:
             return None
-        margin = _margin(series.last(), peak.result)
+        margin = chance_margin(series.last(), peak.result)
         # One result may be chance, high or low. But a run that validates only at its start and its end has no more.
-        count, level = (2, _mean(self._two_best)) if self._settings.get("validation.every") else (1, peak.result)
+        count, level = (2, mean(self._two_best)) if self._settings.get("validation.every") else (1, peak.result)
         if not (results := series.lasting(count, lambda result: result < level - margin)):
             return None
         first, now = self._training.ends()
         then = peak.training if len(peak.training) > 1 else first
-        if sign * _rise(then, now) <= 2:
+        if sign * rise(then, now) <= 2:
             return None
         if sign > 0:
             title, noun = "The training reward rises while validation falls", "reward"
@@ -388,7 +357,7 @@ class Watch:
         return Diagnosis(
             "overfitting",
             title,
-            f"Since step {peak.step}, the training {noun} has gone from {_mean(then):.3g} to {_mean(now):.3g}, and "
+            f"Since step {peak.step}, the training {noun} has gone from {mean(then):.3g} to {mean(now):.3g}, and "
             f"validation from {sign * peak.result:.3g} to {sign * results[-1]:.3g}.",
             f"{advice}or add to data.train_files. With checkpoint.best, a run keeps its best step.",
         )
@@ -404,28 +373,3 @@ def _is_nearly_all(share: float) -> bool:
 
 def _during(num_steps: int) -> str:
     return f"For {num_steps} steps" if num_steps > 1 else "In this batch"
-
-
-def _mean(values: Sequence[float]) -> float:
-    return sum(value / len(values) for value in values)  # `fmean` raises if the sum overflows
-
-
-def _rise(before: Sequence[float], after: Sequence[float]) -> float:
-    """How far the mean has moved up, in standard errors."""
-    if min(len(before), len(after)) < 2 or not (change := _mean(after) - _mean(before)):
-        return 0.0
-    error = math.hypot(_standard_error(before), _standard_error(after))
-    return change / error if error else math.copysign(math.inf, change)
-
-
-def _standard_error(values: Sequence[float]) -> float:
-    mean = _mean(values)
-    return math.hypot(*(value - mean for value in values)) / math.sqrt(len(values) * (len(values) - 1))
-
-
-def _margin(results: Sequence[float], best: float) -> float:
-    """How far below their best validation's results may lie by chance."""
-    # Second differences see the scatter and not the trend. Their median is 1.65 deviations, and the best is an outlier.
-    bends = [abs(a - 2 * b + c) for a, b, c in zip(results, results[1:], results[2:], strict=False)]
-    scatter = 3 * median_low(bends) if len(bends) > 1 else 0
-    return max(scatter, (0.05 if len(bends) > 5 else 0.15) * abs(best))

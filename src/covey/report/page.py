@@ -17,8 +17,8 @@ from typing import Any
 
 from covey.errors import UserError
 from covey.report import PAGE
-from covey.report.diagnoses import PATIENCE
 from covey.report.reader import RunReader
+from covey.report.series import PATIENCE
 from covey.version import __version__
 
 
